@@ -1,0 +1,1 @@
+"""Checks that real models compute the right outputs and gradients under torch.compile."""

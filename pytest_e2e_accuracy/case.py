@@ -1,0 +1,91 @@
+"""One model in one dtype and mode, with everything needed to run it again."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+DTYPES = ("float32", "bfloat16", "float16", "amp_bf16", "amp_fp16")
+MODES = ("training", "inference")
+SIZES = ("auto", "full", "shallow", "tiny")
+
+# The settings that the reproduce command spells out where they differ from the default.
+_OPTION_OF_FIELD = {
+    "model_list": "--e2e-models",
+    "device": "--e2e-device",
+    "reference_device": "--e2e-reference-device",
+    "size": "--e2e-size",
+    "backend": "--e2e-backend",
+    "attention": "--e2e-attention",
+    "seed": "--e2e-seed",
+    "tolerance": "--e2e-tolerance",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    """The suite's name in ids and reports."""
+    model: str
+    dtype: str = "float32"
+    mode: str = "training"
+    variant: str = ""
+    """A way to compile other than plain `torch.compile`."""
+    source: str = ""
+    """The path given to `--e2e-suite`; empty for a named suite."""
+    builder: str = ""
+    """The module that builds the model, as an import string: see `suites.workload`."""
+    model_list: str = ""
+    """The path given to `--e2e-models`."""
+    device: str = "auto"
+    reference_device: str = "auto"
+    size: str = "auto"
+    backend: str = "inductor"
+    attention: str = ""
+    """The attention implementation for transformers; empty for the model's default."""
+    imports: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    """Inductor settings, each as `KEY=VALUE`."""
+    seed: int = 0
+    tolerance: float = 1.0
+    """Multiplies every bound."""
+
+    @property
+    def training(self) -> bool:
+        return self.mode == "training"
+
+    @property
+    def category(self) -> str:
+        return "_".join(filter(None, (self.suite, self.dtype, self.mode, self.variant)))
+
+    @property
+    def id(self) -> str:
+        """The pytest node id."""
+        return f"{self.category}::{self.model}"
+
+    def reproduce_command(self) -> str:
+        """A shell command that runs this case and no other."""
+        default = Case(self.suite, self.model)
+        words = ["pytest", f"--e2e-suite={self.source or self.suite}"]
+        words += [f"--e2e-dtype={self.dtype}", f"--e2e-mode={self.mode}"]
+        words += [
+            f"{option}={getattr(self, name)}"
+            for name, option in _OPTION_OF_FIELD.items()
+            if getattr(self, name) != getattr(default, name)
+        ]
+        words += [f"--e2e-import={module}" for module in self.imports]
+        words += [f"--e2e-option={option}" for option in self.options]
+        return shlex.join([*words, self.id])
+
+    def to_json(self) -> dict[str, Any]:
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Case:
+        known = {f.name: data[f.name] for f in fields(cls) if f.name in data}
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in known.items()
+        }
+        return cls(**values)

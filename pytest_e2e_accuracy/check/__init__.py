@@ -1,0 +1,1 @@
+"""Runs a model eagerly, compiled and in float64, and judges the difference."""

@@ -1,0 +1,1 @@
+"""Child processes, time limits, cards and their memory."""

@@ -1,0 +1,1 @@
+"""The pytest side: options, collection, the item, reruns and the summary."""

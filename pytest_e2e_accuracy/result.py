@@ -1,0 +1,280 @@
+"""What came of a case. Plain data: it crosses between processes, and into files, as JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Any
+
+from pytest_e2e_accuracy.case import Case
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    FAIL_ACCURACY = "fail_accuracy"
+    FAIL_TO_RUN = "fail_to_run"
+    EAGER_FAIL_TO_RUN = "eager_fail_to_run"
+    EAGER_TWO_RUNS_DIFFER = "eager_two_runs_differ"
+    MODEL_FAIL_TO_LOAD = "model_fail_to_load"
+    NOT_COMPILED = "not_compiled"
+    INCONCLUSIVE = "inconclusive"
+    OOM = "OOM"
+    TIMEOUT = "timeout"
+    CRASH = "crash"
+    SKIPPED = "skipped"
+
+
+class Outcome(StrEnum):
+    """A status as the run counts it, once reruns and expectations are taken into account."""
+
+    PASSED = "passed"
+    FLAKY = "flaky"
+    FAILED = "failed"
+    EXPECTED_FAILURE = "expected_failure"
+    NEWLY_PASSING = "newly_passing"
+    SKIPPED = "skipped"
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    UNCHECKED = "unchecked"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The verdict on one key. Errors are relative to float64, and None where none applies."""
+
+    key: str
+    kind: str
+    """`output`, `gradient`, `buffer`, `parameter` or `input`."""
+    verdict: Verdict
+    error: float | None = None
+    """The compiled run's error: infinite where it has a NaN, or the wrong shape."""
+    eager_error: float | None = None
+    allowed: float | None = None
+    resolution: float | None = None
+    """The smallest relative error of the whole tensor that would have failed."""
+    scope: str = "tensor"
+    """What the three errors measure: the `tensor`, or its worst `row`, `column` or `element`."""
+    call: int = 1
+    """The call that the figures come from. A failure has 2 only if the first call was right."""
+    second_look: bool = False
+    note: str = ""
+
+    @property
+    def ratio(self) -> float:
+        """The error as a multiple of what is allowed."""
+        if self.error is None or not self.allowed:
+            return math.inf if self.verdict is Verdict.FAIL else 0.0
+        return self.error / self.allowed
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Finding:
+        values = _known_fields(cls, data)
+        for name in ("error", "eager_error", "allowed", "resolution"):
+            if values.get(name) is not None:
+                values[name] = float(values[name])
+        return cls(**{**values, "verdict": Verdict(data["verdict"])})
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a case, in one child process."""
+
+    status: Status
+    message: str = ""
+    """The cause of any status but `pass` and `fail_accuracy`. Its first line stands alone."""
+    findings: tuple[Finding, ...] = ()
+    """Every key, in model order."""
+    traceback: str = ""
+    """The model's or the compiler's frames, without ours."""
+    phase: str = ""
+    """Where a failed attempt stopped: `build`, `eager`, `compiled` or `reference`."""
+    seed: int = 0
+    size: str = ""
+    """The size that ran, never `auto`."""
+    reference_device: str = ""
+    batch_size: int | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should know of how it ran, such as a size reduced to fit."""
+    compilation: dict[str, int] = field(default_factory=dict)
+    """`graphs`, `graph_breaks`, `fallbacks_to_eager`, `calls_captured` and `fuse_attention`."""
+    dropout: str = ""
+    """`live`, `vanishing` or `none`."""
+    attention: dict[str, list[str]] = field(default_factory=dict)
+    """The attention kernels of the `eager`, `compiled` and `reference` runs."""
+    seconds: float = 0.0
+    """The child's lifetime, less the time that it waited for memory."""
+    timings: dict[str, float] = field(default_factory=dict)
+    """Seconds in each phase, and `waiting`."""
+    peak_memory: dict[str, int] = field(default_factory=dict)
+    """Bytes on the `host` and on the `card`."""
+    output_tail: str = ""
+    artifacts: str = ""
+    """The folder with this attempt's evidence."""
+
+    @property
+    def failures(self) -> list[Finding]:
+        """The failing keys' findings, worst first."""
+        failing = (finding for finding in self.findings if finding.verdict is Verdict.FAIL)
+        return sorted(failing, key=lambda finding: -finding.ratio)
+
+    @property
+    def failing_keys(self) -> list[str]:
+        return [finding.key for finding in self.failures]
+
+    @property
+    def unchecked_keys(self) -> list[str]:
+        return [f.key for f in self.findings if f.verdict is Verdict.UNCHECKED]
+
+    def to_json(self) -> dict[str, Any]:
+        data = {name: _plain(value) for name, value in vars(self).items() if name != "findings"}
+        keys = [finding.to_json() for finding in self.findings]
+        return {**data, "failing_keys": self.failing_keys, "keys": keys}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Attempt:
+        values = _known_fields(cls, data)
+        values["status"] = Status(data["status"])
+        values["findings"] = tuple(Finding.from_json(key) for key in data.get("keys", ()))
+        values["notes"] = tuple(data.get("notes", ()))
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Triage:
+    """What the hunt established. None means not found, and `notes` says why."""
+
+    repeats: str | None = None
+    """`always`, `sometimes` or `not again`."""
+    failed_runs: int = 0
+    runs: int = 0
+    stage: str | None = None
+    """`eager`, `dynamo`, `aot_autograd`, `inductor`, or the name of the user's backend."""
+    direction: str | None = None
+    """`forward` or `backward`."""
+    setting: str | None = None
+    """The pass, pattern, decomposition, lowering or option that makes the difference."""
+    workaround: str | None = None
+    """Python to paste, which was seen to cure the case."""
+    module: str | None = None
+    """The submodule's dotted path; empty for the model itself."""
+    module_class: str | None = None
+    module_source: str | None = None
+    """`file:line`."""
+    kernel: str | None = None
+    kernel_operators: list[str] = field(default_factory=list)
+    kernel_source: str | None = None
+    """A path, as are the fields down to `bug_report`."""
+    graph: str | None = None
+    """The smallest failing graph, where it was wrong before code generation."""
+    repro: str | None = None
+    kernel_repro: str | None = None
+    bug_report: str | None = None
+    cause: str | None = None
+    """A short label, equal for cases that fail for one cause."""
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Triage:
+        return cls(**_known_fields(cls, data))
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    """With the device, and the size, that really ran."""
+    attempts: tuple[Attempt, ...]
+    """At least one: the first run, then its reruns or repeats."""
+    outcome: Outcome
+    reason: str = ""
+    """Why a rule or baseline skips the case, expects it to fail or calls it flaky."""
+    marked_flaky: bool = False
+    repeated: bool = False
+    """The attempts are independent repeats, not reruns: one failure fails the case."""
+    expected_graph_breaks: int | None = None
+    triage: Triage | None = None
+
+    @property
+    def decisive(self) -> Attempt:
+        """The attempt that gives the case its status."""
+        if self.repeated:
+            return next((a for a in self.attempts if a.status is not Status.PASS), self.attempts[0])
+        return self.attempts[-1]
+
+    @property
+    def status(self) -> Status:
+        return self.decisive.status
+
+    @property
+    def failing_keys(self) -> list[str]:
+        return self.decisive.failing_keys
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.case.id,
+            **self.case.to_json(),
+            "status": self.status.value,
+            "outcome": self.outcome.value,
+            "flaky": self.outcome is Outcome.FLAKY,
+            "failing_keys": self.failing_keys,
+            "message": self.decisive.message,
+            "reason": self.reason,
+            "marked_flaky": self.marked_flaky,
+            "repeated": self.repeated,
+            "expected_graph_breaks": self.expected_graph_breaks,
+            "reproduce": self.case.reproduce_command(),
+            "triage": self.triage.to_json() if self.triage else None,
+            "attempts": [attempt.to_json() for attempt in self.attempts],
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Result:
+        values = _known_fields(cls, data)
+        values["case"] = Case.from_json(data)
+        values["attempts"] = tuple(Attempt.from_json(attempt) for attempt in data["attempts"])
+        values["outcome"] = Outcome(data["outcome"])
+        values["triage"] = Triage.from_json(data["triage"]) if data.get("triage") else None
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A whole run, as one results file holds it."""
+
+    results: tuple[Result, ...]
+    environment: dict[str, Any] = field(default_factory=dict)
+    selected: tuple[str, ...] = ()
+    """The ids of the cases that were to run. One without a result is lost."""
+    shard: tuple[int, int] | None = None
+    """This shard's number, from 1, and the number of shards."""
+    started: str = ""
+    """ISO 8601, in UTC."""
+
+    @property
+    def lost(self) -> list[str]:
+        finished = {result.case.id for result in self.results}
+        return [case_id for case_id in self.selected if case_id not in finished]
+
+
+def _plain(value: object) -> object:
+    """`value` as strict JSON can hold it, which has no infinity."""
+    if isinstance(value, StrEnum):
+        return value.value
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _known_fields(cls: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    return {f.name: data[f.name] for f in fields(cls) if f.name in data}

@@ -1,0 +1,1 @@
+"""Which cases run, and what is expected of them."""

@@ -1,0 +1,44 @@
+"""What a suite hands to the check.
+
+A suite is a module, named by `Case.builder`, with these functions:
+
+    def build(case: Case) -> Workload
+    def footprint(case: Case) -> Footprint    # optional
+
+Both get a case whose `size` and `device` are not `auto`, with torch already seeded. `build`
+returns float32 tensors on any device; the check casts and moves them, and sets the mode.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+Inputs = tuple[Any, ...] | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: nn.Module
+    inputs: Inputs
+    second_inputs: Inputs | None = None
+    """Other values in the same shapes, for the second call; derived from `inputs` if None."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model's size in elements, estimated without allocating it."""
+
+    parameters: int
+    activations: int
+    """Alive at the peak of one step in the case's mode, with attention scores written out."""
+
+
+class UnknownModelError(Exception):
+    """No model answers to the name."""
+
+
+class UnavailableModelError(Exception):
+    """The name is right, but the installed libraries lack the model. The case is skipped."""

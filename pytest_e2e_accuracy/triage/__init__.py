@@ -1,0 +1,1 @@
+"""From a failing case to the guilty stage, setting, module and kernel."""
