@@ -260,6 +260,15 @@ class Run:
     """This shard's number, from 1, and the number of shards."""
     started: str = ""
     """ISO 8601, in UTC."""
+    all_shards: tuple[str, ...] = ()
+    """In a shard: the ids that all the shards together were to run."""
+    lost_shards: tuple[str, ...] = ()
+    """After a merge: the shards that it was not given."""
+    case_environments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """After a merge: by id, the environment of each case that did not run in `environment`."""
+
+    def environment_of(self, case_id: str) -> dict[str, Any]:
+        return self.case_environments.get(case_id, self.environment)
 
     @property
     def lost(self) -> list[str]:
