@@ -1,0 +1,176 @@
+"""The results file: one JSON object, with a line for each case."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.reports.files import cannot_write, replace_file
+from pytest_e2e_accuracy.reports.validation import check_fields
+from pytest_e2e_accuracy.result import Result, Run
+
+FORMAT = 1
+_CLOSING = "\n]}\n"
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+
+
+def write_run(path: Path, run: Run) -> None:
+    replace_file(path, _chunks(run))
+
+
+class RunWriter:
+    """Keeps a results file readable while its run goes on, at a constant cost for each result."""
+
+    def __init__(self, path: Path, run: Run) -> None:
+        self._path = path
+        self._count = len(run.results)
+        write_run(path, run)
+
+    def add(self, result: Result) -> None:
+        record = (_record(result, first=not self._count) + _CLOSING).encode()
+        try:
+            with self._path.open("r+b", buffering=0) as file:
+                end = file.seek(0, os.SEEK_END)
+                # Blanks claim the space first, so that a full disk leaves the file whole.
+                blanks = b" " * (len(record) - len(_CLOSING))
+                try:
+                    while blanks:
+                        blanks = blanks[file.write(blanks) :]
+                except OSError:
+                    file.truncate(end)
+                    raise
+                os.pwrite(file.fileno(), record, end - len(_CLOSING))
+        except OSError as error:
+            raise cannot_write(self._path, error) from error
+        self._count += 1
+
+    def finish(self, run: Run) -> None:
+        write_run(self._path, run)
+
+
+def read_run(path: Path) -> Run:
+    data = _load(path)
+    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+        raise InputError(f'{path} is not a results file: it has no "format" number')
+    if data["format"] > FORMAT:
+        raise InputError(
+            f"{path} has the newer format {data['format']}, and this version reads format "
+            f"{FORMAT}: upgrade pytest-e2e-accuracy"
+        )
+    if not isinstance(data.get("cases"), list):
+        raise InputError(f'{path} is not a results file: it has no "cases" list')
+    results: dict[str, Result] = {}
+    for number, record in enumerate(data["cases"], 1):
+        try:
+            result = _result(record)
+        except _MALFORMED as error:
+            raise InputError(f"{path}: case {number}: {_problem(error)}") from error
+        if results.setdefault(result.case.id, result) is not result:
+            raise InputError(f"{path}: case {number}: {result.case.id} is there twice")
+    try:
+        return _run(data, tuple(results.values()))
+    except _MALFORMED as error:
+        raise InputError(f"{path}: {_problem(error)}") from error
+
+
+def _chunks(run: Run) -> Iterator[str]:
+    head = {
+        "format": FORMAT,
+        "started": run.started,
+        "environment": run.environment,
+        "other_environments": _other_environments(run),
+        "shard": run.shard,
+        "all_shards": run.all_shards,
+        "lost_shards": run.lost_shards,
+        "selected": run.selected,
+    }
+    yield "{" + "".join(f'"{name}": {json.dumps(value)},\n' for name, value in head.items())
+    yield '"cases": ['
+    for index, result in enumerate(run.results):
+        yield _record(result, first=not index)
+    yield _CLOSING
+
+
+def _record(result: Result, *, first: bool) -> str:
+    return ("\n" if first else ",\n") + json.dumps(result.to_json(), separators=(",", ":"))
+
+
+def _other_environments(run: Run) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    for case_id, environment in run.case_environments.items():
+        entry = next((e for e in entries if e["environment"] == environment), None)
+        if entry is None:
+            entries.append(entry := {"environment": environment, "cases": []})
+        entry["cases"].append(case_id)
+    return entries
+
+
+def _load(path: Path) -> object:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        return json.loads(content)  # From bytes, it honours a BOM, UTF-16 and UTF-32.
+    except json.JSONDecodeError as error:
+        if _ends_early(error):
+            raise InputError(
+                f"{path} is cut short, at line {error.lineno}: was the disk full, "
+                "or a copy interrupted?"
+            ) from error
+        raise InputError(f"{path}:{error.lineno}: not a results file: {error.msg}") from error
+    except RecursionError as error:
+        raise InputError(f"{path} is not a results file: it is nested too deeply") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a results file: {error}") from error
+
+
+def _ends_early(error: json.JSONDecodeError) -> bool:
+    rest = error.doc[error.pos :].strip("\x00 \t\r\n")
+    if error.doc.lstrip()[:1] not in ("{", "") or error.msg == "Extra data":
+        return False
+    return error.msg.startswith("Unterminated") or not any(mark in rest for mark in ",]}")
+
+
+def _problem(error: Exception) -> str:
+    return f'"{error.args[0]}" is missing' if isinstance(error, KeyError) else str(error)
+
+
+def _result(record: Any) -> Result:
+    if not isinstance(record, dict):
+        raise TypeError("it is not an object")
+    for name in ("suite", "model", "dtype", "mode"):
+        if name not in record:
+            raise KeyError(name)
+    result = Result.from_json(record)
+    if not result.attempts:
+        raise ValueError("it has no attempts")
+    check_fields(result)
+    if record.get("status", result.status) != result.status:
+        raise ValueError(f"its status is {record['status']}, but its attempts say {result.status}")
+    return result
+
+
+def _run(data: dict[str, Any], results: tuple[Result, ...]) -> Run:
+    lists = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name in ("selected", "shard", "all_shards", "lost_shards")
+        if (value := data.get(name)) is not None
+    }
+    others = data.get("other_environments", ())
+    run = Run(
+        (),
+        environment=data.get("environment", {}),
+        started=data.get("started", ""),
+        case_environments={id_: other["environment"] for other in others for id_ in other["cases"]},
+        **lists,
+    )
+    check_fields(run)
+    if run.shard and not (len(run.shard) == 2 and 1 <= run.shard[0] <= run.shard[1]):
+        raise ValueError(f'"shard" should be like [2, 4], not {list(run.shard)}')
+    return replace(run, results=results)

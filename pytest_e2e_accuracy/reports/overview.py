@@ -1,0 +1,136 @@
+"""A whole run in brief: the terminal's closing summary, and the Markdown report."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from pytest_e2e_accuracy.reports import phrases
+from pytest_e2e_accuracy.reports.document import Section, table
+from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
+from pytest_e2e_accuracy.result import Outcome, Result, Run, Status
+
+
+def overview(run: Run) -> list[Section]:
+    results = sorted(run.results, key=lambda result: result.case.id)
+    by_outcome = _grouped(results, lambda result: result.outcome)
+    flaky = [(r.case.id, _earlier_failures(r)) for r in by_outcome[Outcome.FLAKY]]
+    passing = [(r.case.id, r.reason) for r in by_outcome[Outcome.NEWLY_PASSING]]
+    repeats = [
+        (r.case.id, failure_rate(r.attempts), seed_pattern(r.attempts))
+        for r in results
+        if r.repeated and r.status is not Status.SKIPPED
+    ]
+    return [
+        _headline(run),
+        *lost_sections(run),
+        *_failures(by_outcome[Outcome.FAILED]),
+        *_causes(results),
+        *table("Flaky", ("case", "failed attempts"), flaky),
+        *table("Repeats", ("case", "failed", "pattern"), repeats),
+        *table("Newly passing", ("case", "was expected to fail because"), passing),
+        *_remarks("More graph breaks than recorded", results, phrases.extra_graph_breaks),
+        *_remarks("Unchecked keys", results, lambda r: _keys(r.decisive.unchecked_keys)),
+        *_remarks(
+            "Keys cleared on a second look",
+            results,
+            lambda r: _keys(phrases.second_look_keys(r.decisive)),
+        ),
+        *_shared("Notes", "note", results, lambda r: "; ".join(r.decisive.notes)),
+        *_shared(
+            "Expected failures",
+            "reason",
+            by_outcome[Outcome.EXPECTED_FAILURE],
+            lambda r: f"{r.status}: {r.reason}",
+        ),
+        *_shared(
+            "Skipped",
+            "reason",
+            by_outcome[Outcome.SKIPPED],
+            lambda r: r.reason or phrases.cause(r.decisive),
+        ),
+    ]
+
+
+def lost_sections(run: Run) -> list[Section]:
+    by_category = defaultdict(list)
+    for case_id in sorted(run.lost):
+        category, _, model = case_id.partition("::")
+        by_category[category].append(model)
+    lines = [f"missing {shard}" for shard in run.lost_shards]
+    lines += [f"{name}: {phrases.some(models, 20)}" for name, models in by_category.items()]
+    return [Section("Lost: selected, and never finished", lines)] if lines else []
+
+
+def _headline(run: Run) -> Section:
+    lines = [phrases.settings_line(run.results) or "Nothing was checked."]
+    if run.shard:
+        lines.append(f"shard {run.shard[0]}/{run.shard[1]}")
+    return Section(phrases.tally(run), lines)
+
+
+def _failures(failed: Sequence[Result]) -> list[Section]:
+    return [
+        Section(
+            f"Failed in {category}",
+            header=("model", "size", "status", "detail"),
+            rows=[(r.case.model, phrases.size_of(r), r.status, _detail(r)) for r in results],
+        )
+        for category, results in _grouped(failed, lambda result: result.case.category).items()
+    ]
+
+
+def _detail(result: Result) -> str:
+    second_call = phrases.only_on_second_call(result.decisive)
+    return phrases.cause(result.decisive) + (", on the second call only" if second_call else "")
+
+
+def _earlier_failures(result: Result) -> str:
+    return "; ".join(
+        f"attempt {number}: {attempt.status}, "
+        + (phrases.some(attempt.failing_keys, 10) or phrases.cause(attempt))
+        for number, attempt in phrases.failed_attempts(result)
+    )
+
+
+def _causes(results: Sequence[Result]) -> list[Section]:
+    """One section for each cause that triage found, with the findings of its first case."""
+    triaged = [result for result in results if result.triage]
+    groups = _grouped(triaged, lambda r: (r.triage and r.triage.cause) or f"{r.case.id} alone")
+    sections = []
+    for cause, group in sorted(groups.items(), key=lambda item: -len(item[1])):
+        assert group[0].triage
+        facts = phrases.triage_facts(group[0].triage)
+        lines = [f"case: {result.case.id}" for result in group]
+        lines += [f"{label}: {value}" for label, value in facts if label != "cause"]
+        sections.append(Section(f"Triage: {cause} ({phrases.count(len(group), 'case')})", lines))
+    return sections
+
+
+def _remarks(title: str, results: Sequence[Result], say: Callable[[Result], str]) -> list[Section]:
+    return table(
+        title, ("case", "detail"), [(r.case.id, text) for r in results if (text := say(r))]
+    )
+
+
+def _shared(
+    title: str, column: str, results: Sequence[Result], say: Callable[[Result], str]
+) -> list[Section]:
+    """A row for each thing said, which is often the same for all of a model's cases."""
+    rows = [
+        (str(len(group)), phrases.some(sorted({r.case.model for r in group}), 3), text)
+        for text, group in _grouped(results, say).items()
+        if text
+    ]
+    return table(title, ("cases", "models", column), rows)
+
+
+def _keys(keys: list[str]) -> str:
+    return f"{len(keys)}: {phrases.some(keys, 2)}" if keys else ""
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups

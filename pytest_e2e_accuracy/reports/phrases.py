@@ -1,0 +1,199 @@
+"""What there is to say of a result, in the words that every format shares."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.reports import escape
+from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
+from pytest_e2e_accuracy.result import (
+    Attempt,
+    Finding,
+    Outcome,
+    Result,
+    Run,
+    Status,
+    Triage,
+    Verdict,
+)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def multiple(ratio: float) -> str:
+    """An error as a multiple of another; empty where that is not a number."""
+    if not math.isfinite(ratio):
+        return ""
+    return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x" if ratio < 1e5 else f"{ratio:.0e}x"
+
+
+def size_of(result: Result) -> str:
+    return result.decisive.size or result.case.size
+
+
+def settings(results: Iterable[Result]) -> dict[str, list[str]]:
+    """The values of each setting that bears on a verdict."""
+    rows = [settings_of(result) for result in results if result.status is not Status.SKIPPED]
+    return {name: sorted({row[name] for row in rows}) for name in (rows[0] if rows else ())}
+
+
+def settings_of(result: Result) -> dict[str, str]:
+    case = result.case
+    return {
+        "size": size_of(result),
+        "tolerance": f"{case.tolerance:g}",
+        "device": case.device,
+        "backend": case.backend,
+        "seed": str(case.seed),
+    }
+
+
+def settings_line(results: Iterable[Result]) -> str:
+    return ", ".join(f"{name} {' and '.join(values)}" for name, values in settings(results).items())
+
+
+def tally(run: Run) -> str:
+    outcomes = Counter(result.outcome for result in run.results)
+    parts = [
+        count(outcomes[outcome], "expected failure")
+        if outcome is Outcome.EXPECTED_FAILURE
+        else f"{outcomes[outcome]} {outcome.replace('_', ' ')}"
+        for outcome in Outcome
+        if outcomes[outcome]
+    ]
+    lost = len(run.lost)
+    parts += [f"{lost} lost"] if lost else []
+    parts += [count(len(run.lost_shards), "lost shard")] if run.lost_shards else []
+    return f"{count(len(run.results) + lost, 'case')}: {', '.join(parts) or 'nothing ran'}"
+
+
+def title(case: Case) -> str:
+    words = " ".join(filter(None, (case.model, case.dtype, case.mode, case.variant)))
+    return words if case.device == "auto" else f"{words} on {case.device}"
+
+
+def worst(finding: Finding) -> str:
+    how_bad = multiple(finding.ratio) if finding.ratio > 1 else ""
+    detail = how_bad or escape.shorten(finding.note, 100)
+    return f"{finding.key} ({detail})" if detail else finding.key
+
+
+def key_remark(finding: Finding) -> str:
+    cleared = finding.second_look and finding.verdict is Verdict.PASS
+    parts = (
+        f"worst {finding.scope}" if finding.scope != "tensor" else "",
+        "second call" if finding.call == 2 and finding.verdict is Verdict.FAIL else "",
+        "cleared on a second look" if cleared else "",
+        finding.note,
+    )
+    return "; ".join(filter(None, parts))
+
+
+def cause(attempt: Attempt) -> str:
+    """Why an attempt did not pass, in one line."""
+    if failures := attempt.failures:
+        keys = count(len(attempt.findings), "key")
+        return f"{len(failures)} of {keys}, worst {worst(failures[0])}"
+    return escape.shorten(next(iter(escape.lines(attempt.message)), ""), 300)
+
+
+def verdict(attempt: Attempt) -> str:
+    return ", ".join(filter(None, (attempt.status, cause(attempt))))
+
+
+def failed_attempts(result: Result) -> list[tuple[int, Attempt]]:
+    """With their numbers, from 1."""
+    numbered = enumerate(result.attempts, 1)
+    return [(n, a) for n, a in numbered if a.status not in (Status.PASS, Status.SKIPPED)]
+
+
+def failed_attempt_keys(result: Result) -> list[str]:
+    keys = (key for _, attempt in failed_attempts(result) for key in attempt.failing_keys)
+    return list(dict.fromkeys(keys))
+
+
+def second_look_keys(attempt: Attempt) -> list[str]:
+    return [f.key for f in attempt.findings if f.second_look and f.verdict is Verdict.PASS]
+
+
+def only_on_second_call(attempt: Attempt) -> bool:
+    failures = attempt.failures
+    return bool(failures) and all(finding.call == 2 for finding in failures)
+
+
+def extra_graph_breaks(result: Result) -> str:
+    breaks, recorded = result.decisive.compilation.get("graph_breaks"), result.expected_graph_breaks
+    if breaks is None or recorded is None or breaks <= recorded:
+        return ""
+    return f"{count(breaks, 'graph break')}, and the baseline records {recorded}"
+
+
+def attempt_remarks(attempt: Attempt) -> list[str]:
+    remarks = list(attempt.notes)
+    if only_on_second_call(attempt):
+        remarks.append(
+            "The first call was right and the second, on fresh inputs, was not: "
+            "look for state left from the first call, or a race."
+        )
+    if keys := attempt.unchecked_keys:
+        remarks.append(f"{count(len(keys), 'key')} unchecked: {some(keys)}")
+    if keys := second_look_keys(attempt):
+        remarks.append(f"{count(len(keys), 'key')} cleared on a second look: {some(keys)}")
+    return remarks
+
+
+def result_remarks(result: Result) -> list[str]:
+    """What the decisive attempt alone does not tell."""
+    remarks = []
+    if result.repeated:
+        remarks.append(f"Failed {failure_rate(result.attempts)}: {seed_pattern(result.attempts)}")
+    if result.outcome is Outcome.FLAKY and not result.repeated:
+        remarks.append(f"Flaky: passed on attempt {len(result.attempts)}")
+    if result.outcome is Outcome.NEWLY_PASSING:
+        remarks.append("Newly passing: it was expected to fail")
+    if result.reason:
+        remarks.append(f"Rule or baseline: {result.reason}")
+    if breaks := extra_graph_breaks(result):
+        remarks.append(breaks)
+    return remarks
+
+
+def triage_facts(triage: Triage) -> list[tuple[str, str]]:
+    """Label and value of each finding. The main questions are answered even by "not found"."""
+    repeats = triage.repeats
+    if repeats and triage.runs:
+        repeats += f" ({triage.failed_runs} of {count(triage.runs, 'run')} failed)"
+    stage = triage.stage and ", ".join(filter(None, (triage.stage, triage.direction)))
+    module = triage.module
+    if module is not None:
+        where = ", ".join(filter(None, (triage.module_class, triage.module_source)))
+        module = (module or "the model itself") + (f" ({where})" if where else "")
+    kernel = triage.kernel
+    if kernel and triage.kernel_operators:
+        kernel += f" ({', '.join(triage.kernel_operators)})"
+    facts = [
+        ("cause", triage.cause),
+        ("repeats", repeats or "not found"),
+        ("stage", stage or "not found"),
+        ("setting", triage.setting),
+        ("workaround", triage.workaround),
+        ("module", module or "not found"),
+        ("kernel", kernel or "not found"),
+        ("kernel source", triage.kernel_source),
+        ("graph", triage.graph),
+        ("repro", triage.repro or "not found"),
+        ("kernel repro", triage.kernel_repro),
+        ("bug report", triage.bug_report),
+        *(("note", note) for note in triage.notes),
+    ]
+    return [(label, value) for label, value in facts if value]
