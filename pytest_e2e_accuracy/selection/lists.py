@@ -1,0 +1,102 @@
+"""Model lists: a name to a line, with or without a batch size, which is not used."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.selection.matrix import nearest
+from pytest_e2e_accuracy.textfile import Row, column_name, read_rows
+
+NAME_COLUMNS = ("name", "names", "model", "models", "model_name", "model_names")
+
+# A spreadsheet may write 1024 as 1024.0 or 1,024.
+_BATCH_SIZE = re.compile(r"\d+([., ]\d+)?")
+
+
+class KnownNames:
+    """A suite's own names, which a file may spell in another letter case."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = dict.fromkeys(names)
+        self._by_folded = {name.casefold(): name for name in self.names}
+
+    def __contains__(self, text: str) -> bool:
+        return text.casefold() in self._by_folded
+
+    def spelling(self, text: str) -> str:
+        return text if text in self.names else self._by_folded.get(text.casefold(), text)
+
+
+def read_list(
+    path: Path, known: Iterable[str] = (), notify: Callable[[str], None] | None = None
+) -> list[str]:
+    """The names in the file's order, each once. `notify` hears of lines taken for a title."""
+    known_names = KnownNames(known)
+    rows = read_rows(path)
+    title = _title_rows(rows, known_names)
+    header: Row | None = None
+    names = []
+    for row in rows[len(title) :]:
+        if name_column(row) is not None and row.cells[0] not in known_names:
+            header = row
+        elif name := _name_in(row, header, known_names):
+            names.append(known_names.spelling(name))
+        else:
+            raise _malformed(path, row, known_names)
+    if not names:
+        raise _malformed(path, title[0], known_names) if title else InputError(f"{path}: no models")
+    if notify:
+        for row in title:
+            notify(f"{path}:{row.line}: read as a title, not as a model: {row.cells[0]!r}")
+    return list(dict.fromkeys(names))
+
+
+def name_column(row: Row) -> int | None:
+    """Where the models' names stand, if `row` is a header."""
+    cells = row.cells
+    if len(cells) == 1 and column_name(cells[0]) not in NAME_COLUMNS:
+        cells = tuple(cells[0].split()) if "batch" in cells[0].casefold() else ()
+    columns = [column_name(cell) for cell in cells]
+    return next((columns.index(name) for name in NAME_COLUMNS if name in columns), None)
+
+
+def _title_rows(rows: list[Row], known: KnownNames) -> list[Row]:
+    """The leading rows of prose. One that starts like a model's name is a mistake instead."""
+    for count, row in enumerate(rows):
+        words = " ".join(row.cells).split()
+        is_prose = " " in row.cells[0] or words[0].endswith(":")
+        is_entry = name_column(row) is not None or _name_in(row, None, known)
+        if is_entry or not is_prose or nearest(words[0], known.names, cutoff=0.8):
+            return rows[:count]
+    return rows
+
+
+def _name_in(row: Row, header: Row | None, known: KnownNames) -> str | None:
+    """The model that the row names, or None if the row is malformed."""
+    if header and 1 < len(row.cells) <= len(header.cells):
+        name, rest = row.cell(name_column(header) or 0), []
+        if any(cell in known for cell in row.cells if cell != name):
+            return None
+    else:
+        # Indenting with a tab leaves an empty first cell.
+        name, *rest = [cell for cell in row.cells if cell]
+        if not rest and name not in known:
+            name, *rest = name.split()
+    if len(rest) > 1 or not all(map(_BATCH_SIZE.fullmatch, rest)):
+        return None
+    is_name = name in known or (
+        re.fullmatch(r"\S*[^\s:]", name) and "::" not in name and not _BATCH_SIZE.fullmatch(name)
+    )
+    return name if is_name and name.isprintable() else None
+
+
+def _malformed(path: Path, row: Row, known: KnownNames) -> InputError:
+    text = row.delimiter.join(row.cells)
+    match = nearest(" ".join(row.cells).split()[0], known.names)
+    return InputError(
+        f"{path}:{row.line}: expected a model's name and at most a batch size, but found {text!r}"
+        + (f"; the nearest valid name is {match!r}" if match else "")
+    )

@@ -1,0 +1,70 @@
+"""The axes of the matrix, and the cases that they span."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.errors import InputError
+
+# Other tools' names, for which spelling alone would suggest the wrong one of ours.
+_USUAL_MEANING = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "amp": "amp_fp16",
+    "amp_bfloat16": "amp_bf16",
+    "amp_float16": "amp_fp16",
+    "eval": "inference",
+}
+_MOST_NAMES_LISTED = 20
+
+
+def nearest(text: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    names = {name.casefold(): name for name in valid}
+    wanted = text.casefold()
+    matches = difflib.get_close_matches(_USUAL_MEANING.get(wanted, wanted), names, 1, cutoff)
+    return names[matches[0]] if matches else None
+
+
+def choose(kind: str, text: str, valid: Iterable[str]) -> str:
+    """The valid name that `text` spells in any letter case, or an error with the nearest one."""
+    names = list(valid)
+    for name in names:
+        if name.casefold() == text.strip().casefold():
+            return name
+    match = nearest(text.strip(), names)
+    hint = f"; did you mean {match!r}?" if match else "."
+    listing = f" Choose from: {', '.join(names)}" if len(names) <= _MOST_NAMES_LISTED else ""
+    raise InputError(f"unknown {kind} {text!r}{hint}{listing}")
+
+
+def choose_several(kind: str, text: str, valid: Sequence[str]) -> list[str]:
+    """The names in a comma list, each once, where `all` stands for every valid one."""
+    words = [word for word in text.split(",") if word.strip()] or [text]
+    chosen = [choose(kind, word, [*valid, "all"]) for word in words]
+    return list(valid) if "all" in chosen else list(dict.fromkeys(chosen))
+
+
+def parse_dtypes(text: str) -> list[str]:
+    return choose_several("dtype", text, DTYPES)
+
+
+def parse_modes(text: str) -> list[str]:
+    return choose_several("mode", "all" if text.strip().casefold() == "both" else text, MODES)
+
+
+def expand(
+    template: Case, models: Sequence[str], dtypes: Sequence[str], modes: Sequence[str]
+) -> list[Case]:
+    """Every combination, category by category, with the template's other settings."""
+    return [
+        replace(template, model=model, dtype=dtype, mode=mode)
+        for dtype in dtypes
+        for mode in modes
+        for model in models
+    ]
