@@ -1,0 +1,32 @@
+"""Estimates how many elements a transformer's step keeps alive."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_e2e_accuracy.suites.huggingface.tables import size_of, sizes_of
+
+# Tensors that a layer saves for backward, by their size.
+SAVED_WIDTHS = 12
+SAVED_FEED_FORWARDS = 4
+SAVED_SCORES = 3
+SAVED_LOGITS = 4
+
+
+def count_activations(model: Any, batch: int, length: int, *, training: bool) -> int:
+    values = model.config.get_text_config().to_dict()
+    width = size_of("width", values)
+    feed_forward = size_of("feed_forward", values, 4 * width)
+    feed_forward *= size_of("experts_per_token", values, 1)
+    depths = list(sizes_of("layers", values).values())
+    # A decoder's layer attends twice: to itself and to the encoder.
+    layers = 1.5 * sum(depths) if model.config.is_encoder_decoder else max(depths, default=1)
+    positions = max(length, values.get("max_source_positions") or 0)
+    scores = size_of("heads", values, 1) * positions
+    layer = positions * (
+        SAVED_WIDTHS * width + SAVED_FEED_FORWARDS * feed_forward + SAVED_SCORES * scores
+    )
+    has_head = model.get_output_embeddings() is not None
+    logits = SAVED_LOGITS * length * size_of("vocabulary", values) * has_head
+    cache = 2 * positions * width * layers
+    return int(batch * (logits + (layers * layer if training else layer + cache)))
