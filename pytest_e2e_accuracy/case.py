@@ -21,6 +21,8 @@ _OPTION_OF_FIELD = {
     "attention": "--e2e-attention",
     "seed": "--e2e-seed",
     "tolerance": "--e2e-tolerance",
+    "batch_size": "--e2e-batch-size",
+    "torchbench": "--e2e-torchbench",
 }
 
 
@@ -51,6 +53,12 @@ class Case:
     seed: int = 0
     tolerance: float = 1.0
     """Multiplies every bound."""
+    batch_size: int = 0
+    """Samples in a batch; 0 for the suite's own choice."""
+    pretrained: bool = False
+    """Load the model's published weights in place of random ones."""
+    torchbench: str = ""
+    """The path of the user's TorchBench checkout."""
 
     @property
     def training(self) -> bool:
@@ -75,6 +83,7 @@ class Case:
             for name, option in _OPTION_OF_FIELD.items()
             if getattr(self, name) != getattr(default, name)
         ]
+        words += ["--e2e-pretrained"] * self.pretrained
         words += [f"--e2e-import={module}" for module in self.imports]
         words += [f"--e2e-option={option}" for option in self.options]
         return shlex.join([*words, self.id])
