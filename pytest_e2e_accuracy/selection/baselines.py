@@ -30,10 +30,15 @@ class Baseline:
             notify(f"{path}: no baseline for this suite, such as inductor_{suite}_training.csv")
 
     def file_for(self, case: Case) -> BaselineFile | None:
-        """A variant with no file of its own is held to that of plain compilation."""
+        """A variant or backend with no file of its own is held to that of plain Inductor."""
         if not self._is_folder:
             return next(iter(self._files.values()))
-        stems = _stems(case) + _stems(replace(case, variant=""))
+        stems = [
+            stem
+            for variant in (case.variant, "")
+            for backend in (case.backend, "inductor")
+            for stem in _stems(replace(case, variant=variant, backend=backend))
+        ]
         return next((self._files[stem] for stem in stems if stem in self._files), None)
 
 
@@ -77,7 +82,7 @@ def _stems(case: Case) -> list[str]:
     """The names that the case's file may have, the most specific first."""
     device = case.device.partition(":")[0]
     backend = case.backend.replace(":", "_")
-    prefixes = (f"{device}_{backend}", backend, _OTHER_NAMES.get(backend, backend), "inductor", "")
+    prefixes = (f"{device}_{backend}", backend, _OTHER_NAMES.get(backend, backend), "")
     return [
         "_".join(filter(None, (case.variant, prefix, suite, case.mode))).casefold()
         for suite in (case.suite, _OTHER_NAMES.get(case.suite, case.suite))

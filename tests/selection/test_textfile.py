@@ -1,0 +1,64 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.textfile import MAX_BYTES, read_rows, read_saved, read_text
+from tests.selection.saved_forms import saved, seeded, untidy_table
+
+words = st.text("abc019_./-", min_size=1, max_size=8)
+
+
+@seeded
+@given(saved(["first", "café", "last"]))
+def test_text_is_the_same_in_every_encoding_and_can_be_saved_back(tmp_path, content):
+    (path := tmp_path / "file").write_bytes(content)
+    assert read_text(path).removesuffix("\n") == "first\ncafé\nlast"
+    assert read_saved(path).encode() == content
+
+
+@seeded
+@given(st.lists(st.lists(words, min_size=1, max_size=4), min_size=1, max_size=4), st.data())
+def test_cells_survive_any_way_of_saving(tmp_path, rows, data):
+    (path := tmp_path / "table").write_bytes(data.draw(untidy_table(rows)))
+    assert [[cell.lower() for cell in row.cells] for row in read_rows(path)] == rows
+
+
+@pytest.mark.parametrize(
+    ("line", "cells"),
+    [
+        ('"a, b";1,5', ("a, b", "1,5")),
+        ('"say ""hi""",2', ('say "hi"', "2")),
+        ('"a # b",c#d # comment', ("a # b", "c#d")),
+        ("a,,c,,", ("a", "", "c")),
+        ("\u201ca\u201d,\u00a08\u200b", ("a", "8")),
+        ("\ufeffa|8", ("a", "8")),
+    ],
+)
+def test_cells_of_a_line(tmp_path, line, cells):
+    (path := tmp_path / "table").write_text(f'sep=;\n"# quoted comment",,\n;;\n{line}\n', "utf-8")
+    assert [(row.line, row.cells) for row in read_rows(path)] == [(4, cells)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'a\n"b,8\nc\n', "table:2: a quote is not closed"),
+        (b"PK\x03\x04 a spreadsheet", "table:1: not a text file"),
+        (b"a\nb\x81\n", "table:2: not text in"),
+        ("a\nb".encode("utf-16")[:-1], "table:2: not text in utf-16"),
+        (b"a\n" + b"x" * 10_001, "table:2: longer than the limit"),
+        (b"a\n" * (MAX_BYTES // 2 + 1), "larger than the limit of 16 MiB"),
+    ],
+    ids=["quote", "binary", "encoding", "cut short", "long line", "large"],
+)
+def test_refusals_name_the_line(tmp_path, content, message):
+    (path := tmp_path / "table").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_rows(path)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), (".", "Is a directory")])
+def test_a_path_that_is_no_file(tmp_path, name, cause):
+    with pytest.raises(InputError, match=cause):
+        read_text(tmp_path / name)
