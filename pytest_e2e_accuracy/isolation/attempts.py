@@ -1,0 +1,103 @@
+"""Reads how a check's process ended: as which Attempt, and whether the failure is its own."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.isolation.admission import Alone
+from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
+from pytest_e2e_accuracy.isolation.output import is_stack_dump
+from pytest_e2e_accuracy.result import Attempt, Status
+
+_STOPPED_SHORT = (
+    Status.FAIL_TO_RUN,
+    Status.EAGER_FAIL_TO_RUN,
+    Status.MODEL_FAIL_TO_LOAD,
+    Status.CRASH,
+    Status.TIMEOUT,
+)
+_DEVICE_LOST = re.compile(r"device[ _]lost|busy or unavailable|unspecified launch failure", re.I)
+_DAMAGED_FILE = re.compile(r"file too short|invalid ELF header|cannot read file data")
+
+
+@dataclass(frozen=True)
+class Retry:
+    reason: str
+    alone: Alone = ""
+    fresh_cache: bool = False
+
+
+def attempt_of(case: Case, ending: Ending, around: Circumstances) -> Attempt:
+    attempt = Attempt.from_json(ending.value) if ending.returned else _lost(case, ending, around)
+    return replace(
+        attempt,
+        seconds=ending.seconds,
+        timings={**attempt.timings, "waiting": ending.waiting},
+        peak_memory={**attempt.peak_memory, "host": ending.peak_memory},
+        output_tail=ending.output_tail if has_failed(attempt) else "",
+    )
+
+
+def has_failed(attempt: Attempt) -> bool:
+    return attempt.status not in (Status.PASS, Status.SKIPPED)
+
+
+def stopped_short(attempt: Attempt) -> bool:
+    """Whether it failed as a case does when its card dies."""
+    return attempt.status in _STOPPED_SHORT
+
+
+def retry_alone(attempt: Attempt, around: Circumstances, *, card_was_lost: bool) -> Retry | None:
+    """A second try, if other cases may be to blame. `card_was_lost`: as found by another case."""
+    if attempt.status is Status.OOM and not attempt.phase:  # It can never fit.
+        return None
+    if around.supervisor_lost:
+        return Retry("when its supervisor was killed", alone="machine")
+    out_of_memory = attempt.status is Status.OOM
+    on_host = around.kernel_killed_for_memory or around.card is None
+    if around.shared_machine and on_host and out_of_memory:
+        return Retry("beside other cases", alone="machine")
+    if around.shared_card and out_of_memory:
+        return Retry("beside other cases", alone="card")
+    if around.shared_machine and around.kernel_killed_for_memory and stopped_short(attempt):
+        return Retry("while the host was out of memory", alone="machine")
+    if card_was_lost or (around.shared_card and _DEVICE_LOST.search(attempt.message)):
+        return Retry("when its card was lost", alone="card")
+    # On a CPU all that a hang can do to its neighbours is to hold them up.
+    exposed = attempt.status is Status.TIMEOUT if around.card is None else has_failed(attempt)
+    if around.neighbour_hung and exposed:
+        return Retry("beside a case that hung", alone="card")
+    return None
+
+
+def retry_with_fresh_cache(attempt: Attempt, around: Circumstances) -> Retry | None:
+    broke = attempt.status in (Status.FAIL_TO_RUN, Status.CRASH) and attempt.phase == "compiled"
+    if broke and (around.cache_suspect or _DAMAGED_FILE.search(attempt.message)):
+        return Retry("with a kernel cache that may be damaged", fresh_cache=True)
+    return None
+
+
+def note_on(first: Attempt, retry: Retry) -> str:
+    how = "alone" if retry.alone else "with an empty cache"
+    keys = f" ({', '.join(first.failing_keys)})" if first.failing_keys else ""
+    return f"Run again {how}: the first try ended in {first.status}{keys} {retry.reason}."
+
+
+def _lost(case: Case, ending: Ending, around: Circumstances) -> Attempt:
+    status, cause, phase = Status.CRASH, ending.cause, ending.phase
+    if ending.timed_out:
+        status = Status.TIMEOUT
+    elif ending.signal == signal.SIGKILL and around.kernel_killed_for_memory:
+        status, cause = Status.OOM, "killed by the kernel for lack of host memory"
+        phase = phase or "build"
+    if phase:
+        cause += f" in the {phase} phase"
+    lines = takewhile(lambda line: not is_stack_dump(line), ending.output_tail.splitlines())
+    if not ending.error and (printed := [line for line in lines if line.strip()]):
+        cause += f"\nLast output: {printed[-1].strip()}"
+    size = ending.size or ("" if case.size == "auto" else case.size)
+    return Attempt(status, cause, phase=phase, seed=case.seed, size=size)

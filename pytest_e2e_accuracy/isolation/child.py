@@ -1,0 +1,118 @@
+"""The life of a child process, forked or spawned: take one job, run it, answer, exit."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import importlib
+import logging
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.isolation import processes
+from pytest_e2e_accuracy.isolation.channel import Channel
+from pytest_e2e_accuracy.isolation.job import Job
+
+DUMP_STACKS = signal.SIGUSR2
+
+
+@dataclass
+class SharedHost(Host):
+    """Asks the parent, which shares the machine out."""
+
+    parent: Channel = field(kw_only=True)
+
+    def enter_phase(self, phase: str, size: str) -> None:
+        self.parent.send({"kind": "phase", "phase": phase, "size": size})
+
+    def reserve(self, stage: str, host_bytes: int, card_bytes: int) -> int | None:
+        amounts = {"host_bytes": int(host_bytes), "card_bytes": int(card_bytes)}
+        self.parent.send({"kind": "reserve", "stage": stage, **amounts})
+        grant = self.parent.receive()
+        if grant is None:
+            os._exit(1)
+        self.parent.send({"kind": "resumed"})
+        cores: int | None = grant["cores"]
+        return cores
+
+    def release(self, stage: str, card_peak: int) -> None:
+        self.parent.send({"kind": "release", "stage": stage, "card_peak": int(card_peak)})
+
+
+def live(control: int, output: int, lifeline: int) -> NoReturn:
+    """Never returns: a forked child must not unwind into its parent's code."""
+    exit_code = 1
+    try:
+        _detach(control, output, lifeline)
+        _work(Channel(socket.socket(fileno=control)))
+        exit_code = 0
+    except SystemExit as request:
+        if isinstance(request.code, int | None):
+            exit_code = request.code or 0
+        else:
+            print(request.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(exit_code)
+
+
+def _detach(control: int, output: int, lifeline: int) -> None:
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    for descriptor in (control, lifeline):
+        os.set_inheritable(descriptor, False)
+    processes.die_with(lifeline)
+    processes.adopt_orphans()
+    processes.volunteer_for_oom_killer()
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    faulthandler.enable(2)
+    faulthandler.register(DUMP_STACKS, 2)
+
+
+def _work(parent: Channel) -> None:
+    message = parent.receive()
+    if message is None:
+        return
+    job = Job(**message)
+    pid = os.getpid()
+    try:
+        host = _move_in(job, parent)
+        answer = {"kind": "value", "value": pkgutil.resolve_name(job.call)(host, **job.arguments)}
+    except Exception as error:
+        traceback.print_exc()
+        answer = {"kind": "error", "error": f"{type(error).__name__}: {error}"}
+    with contextlib.suppress(OSError, ValueError):
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    if os.getpid() == pid:  # A model may have forked.
+        parent.send(answer)
+
+
+def _move_in(job: Job, parent: Channel) -> Host:
+    os.environ.update(job.environ)
+    tempfile.tempdir = None
+    if job.cwd is not None:
+        os.chdir(job.cwd)
+    if job.path is not None:
+        sys.path[:] = job.path
+    importlib.invalidate_caches()
+    evidence = job.host.get("evidence")
+    return SharedHost(**{**job.host, "evidence": evidence and Path(evidence)}, parent=parent)
+
+
+if __name__ == "__main__":
+    live(*processes.inherited_descriptors())

@@ -1,0 +1,63 @@
+"""Lets a job that never touches a card, such as triage, run isolated jobs of its own."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.isolation.channel import Message
+from pytest_e2e_accuracy.isolation.job import Ending, Job
+from pytest_e2e_accuracy.isolation.scratch import cache_variables, private_temp
+from pytest_e2e_accuracy.isolation.watch import Child, spawn_is_forced
+
+
+def run_subjob(
+    call: str,
+    arguments: dict[str, Any],
+    host: Host,
+    timeout: float,
+    log: Path | None = None,
+    fresh_cache: bool = False,
+) -> Ending:
+    """Call `module:function` as `function(its_host, **arguments)` in a child, and wait for it.
+
+    The child is forked from this process, with all that it has imported and patched, unless the
+    run spawns. Its host has the fields of `host`, through which it reserves memory: so run one
+    at a time. This process must not have used a card or run an operator on several threads.
+    """
+    shares = {field.name: getattr(host, field.name) for field in fields(Host)}
+    shares["evidence"] = host.evidence and str(host.evidence)
+    stage: str | None = None
+
+    def on_message(message: Message) -> None:
+        nonlocal stage
+        if message["kind"] == "reserve":
+            stage = message["stage"]
+            cores = host.reserve(message["stage"], message["host_bytes"], message["card_bytes"])
+            child.channel.send({"cores": cores})
+        elif message["kind"] == "release":
+            stage = None
+            host.release(message["stage"], message["card_peak"])
+
+    with private_temp(Path(tempfile.gettempdir())) as temp:
+        environ = {
+            "TMPDIR": str(temp),
+            **(cache_variables(temp / "kernels") if fresh_cache else {}),
+        }
+        job = Job(call, arguments, timeout, str(log) if log else None, host=shares, environ=environ)
+        child = Child()
+        try:
+            if spawn_is_forced() or sys.platform != "linux":
+                child.spawn({**os.environ, **environ})
+            else:
+                child.fork()
+            return child.watch(job, on_message)
+        finally:
+            child.close()
+            if stage is not None:
+                host.release(stage, 0)

@@ -1,0 +1,206 @@
+"""Stands in for `isolation.jobs`, without torch. A case's model names the function that it runs.
+
+`case.source` is a folder through which the children and the test talk.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.isolation.subjob import run_subjob
+from pytest_e2e_accuracy.result import Attempt, Status, Triage
+
+GIB = 2**30
+preloaded_by = None
+
+
+def preload(builder):
+    global preloaded_by
+    preloaded_by = os.getpid()
+    if builder == "kills_the_fork_server":
+        os._exit(1)
+
+
+def preload_for_cpu(backend):
+    pass
+
+
+def probe(host, case):
+    forked = preloaded_by is not None
+    if forked and case["builder"] == "crashes_forks":
+        ctypes.string_at(0)
+    if case["backend"] == "unknown":
+        return {"error": "unknown backend", "doubt": ""}
+    blind = case["builder"] == "no_driver" or (forked and case["builder"] == "blinds_forks")
+    count = 0 if blind else {"one_card": 1, "two_cards": 2}.get(case["device"], 0)
+    return {
+        "device": case["device"] if count else "cpu",
+        "reference_device": "cpu",
+        "environment": {"pid": os.getpid()},
+        "warnings": [],
+        "cards": [(index, 16 * GIB) for index in range(count)],
+        "doubt": "it saw no card" if blind else "",
+    }
+
+
+def touch_card(host, case):
+    if Path(case["source"], f"dead-{host.card}").exists():
+        raise RuntimeError("fell off the bus")
+
+
+def check(host, case):
+    case = Case.from_json(case)
+    host.enter_phase("build", "tiny")
+    cores = host.reserve("compile", 0, (12 if case.attention == "large" else 1) * GIB)
+    host.enter_phase("compiled", "tiny")
+    folder = Path(case.source)
+    with (folder / f"{case.model}.runs").open("a") as runs:
+        print(os.getpid(), file=runs)
+    status = globals()[case.model](folder, host) or Status.PASS
+    facts = {
+        "pid": os.getpid(),
+        "fork_server": preloaded_by,
+        "cores": cores,
+        "card": host.card,
+        "cwd": os.getcwd(),
+        "temp": tempfile.gettempdir(),
+        "kernels": os.environ["TORCHINDUCTOR_CACHE_DIR"],
+        "triton": os.environ["TRITON_CACHE_DIR"],
+    }
+    trace = "" if status is Status.PASS else "model.py, line 1"
+    return Attempt(status, json.dumps(facts), phase="compiled", traceback=trace).to_json()
+
+
+def triage(host, case, attempt, budget):
+    host.evidence.joinpath("repro.py").write_text(attempt["status"])
+    endings = [
+        run_subjob(f"{__name__}:subjob", {"case": {**case, "model": model}}, host, timeout)
+        for model, timeout in (("segfaults", 30), ("hangs", budget), ("passes", 30))
+    ]
+    return Triage(notes=[e.value["status"] if e.returned else e.cause for e in endings]).to_json()
+
+
+def subjob(host, case):
+    return check(host, case)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def pids_of(folder, model):
+    path = folder / f"{model}.runs"
+    return [int(pid) for pid in path.read_text().split()] if path.exists() else []
+
+
+def passes(folder, host):
+    print("all is wéll")
+    tempfile.mkstemp()
+
+
+def is_wrong(folder, host):
+    print("to stdout")
+    print("to stderr", file=sys.stderr)
+    host.evidence.joinpath("output_code.py").write_text("kernel")
+    return Status.FAIL_ACCURACY
+
+
+def segfaults(folder, host):
+    print("last words")
+    ctypes.string_at(0)
+
+
+def is_killed(folder, host):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exits(folder, host):
+    sys.exit(0)
+
+
+def exits_hard(folder, host):
+    os._exit(0)
+
+
+def raises(folder, host):
+    raise KeyError("a bug of ours")
+
+
+def hangs(folder, host):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(600)
+
+
+def floods(folder, host):
+    print("first line")
+    for _ in range(256):
+        os.write(1, b"x" * (2**20 - 1) + b"\n")
+    print("last line")
+    return Status.FAIL_TO_RUN
+
+
+def leaves_grandchildren(folder, host):
+    sleepers = [subprocess.Popen(["sleep", "600"], start_new_session=new) for new in (False, True)]
+    (folder / "grandchildren.runs").write_text(" ".join(str(each.pid) for each in sleepers))
+
+
+def hangs_with_grandchildren(folder, host):
+    leaves_grandchildren(folder, host)
+    hangs(folder, host)
+
+
+def waits(folder, host):
+    wait_until((folder / "go").exists)
+
+
+def waits_then_is_wrong_once(folder, host):
+    waits(folder, host)
+    return Status.FAIL_ACCURACY if len(pids_of(folder, "waits_then_is_wrong_once")) == 1 else None
+
+
+def runs_out_of_memory(folder, host):
+    return Status.OOM
+
+
+def runs_out_of_memory_once(folder, host):
+    (folder / "go").touch()
+    return Status.OOM if len(pids_of(folder, "runs_out_of_memory_once")) == 1 else None
+
+
+def kills_its_card(folder, host):
+    (folder / f"dead-{host.card}").touch()
+    return Status.FAIL_TO_RUN
+
+
+def waits_then_needs_its_card(folder, host):
+    waits(folder, host)
+    return Status.EAGER_FAIL_TO_RUN if (folder / f"dead-{host.card}").exists() else None
+
+
+def kills_its_parent(folder, host):
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(600)
+
+
+def dies_while_writing_a_kernel(folder, host):
+    kernel = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernel.so")
+    kernel.parent.mkdir(parents=True, exist_ok=True)
+    kernel.write_text("half")
+    subprocess.Popen(["sleep", "600"])
+    is_killed(folder, host)
+
+
+def waits_then_loads_a_kernel(folder, host):
+    waits(folder, host)
+    damaged = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernel.so").exists()
+    return Status.FAIL_TO_RUN if damaged else None
