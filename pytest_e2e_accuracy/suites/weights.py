@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -28,3 +32,33 @@ def limit_gains(module: nn.Module) -> None:
         if isinstance(layer, nn.Linear) and layer.weight.numel():
             gain = torch.linalg.vector_norm(layer.weight) / layer.weight.shape[0] ** 0.5
             layer.weight.div_(gain.clamp(min=1.0))
+
+
+@torch.no_grad()
+def settle_batch_norms(module: nn.Module, forward: Callable[[], object]) -> None:
+    """Give fresh batch norms the statistics of their input, a little off.
+
+    With a mean of 0 and a variance of 1 they would do nothing in inference, and the activations
+    of a deep network would vanish or overflow. `forward` runs the module once.
+    """
+    fresh = [layer for layer in module.modules() if _is_fresh_batch_norm(layer)]
+    if not fresh:
+        return
+    with contextlib.ExitStack() as stack:
+        for layer in fresh:
+            stack.enter_context(layer.register_forward_pre_hook(_adopt_statistics))
+        module.eval()
+        forward()
+
+
+def _is_fresh_batch_norm(layer: nn.Module) -> bool:
+    variance = getattr(layer, "running_var", None)
+    return isinstance(variance, torch.Tensor) and bool((variance == 1).all())
+
+
+def _adopt_statistics(layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    variance, mean = torch.var_mean(inputs[0].transpose(0, 1).flatten(1), dim=1, correction=0)
+    # A channel that happens to be flat in this batch would blow up the next one.
+    variance += NOISE * (variance + mean.square()).mean()
+    layer.running_mean.copy_(mean + NOISE * variance.sqrt() * torch.randn_like(mean))
+    layer.running_var.copy_(variance * (NOISE * torch.randn_like(variance)).exp())

@@ -1,4 +1,4 @@
-"""Models of the transformers library, built from their config."""
+"""Models of the transformers library: by class name, by hub id or from a folder."""
 
 from __future__ import annotations
 
@@ -9,37 +9,65 @@ from typing import Any
 import torch
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.suites import weights
+from pytest_e2e_accuracy.suites.huggingface import configs, hub
 from pytest_e2e_accuracy.suites.huggingface.catalog import Architecture, find
-from pytest_e2e_accuracy.suites.huggingface.inputs import draw_inputs
+from pytest_e2e_accuracy.suites.huggingface.inputs import Shape, draw_inputs
 from pytest_e2e_accuracy.suites.huggingface.memory import count_activations
-from pytest_e2e_accuracy.suites.huggingface.shrink import parts, shrink
+from pytest_e2e_accuracy.suites.huggingface.shrink import shrink
+from pytest_e2e_accuracy.suites.huggingface.tables import row
 from pytest_e2e_accuracy.suites.workload import Footprint, Workload
 
 BATCH = 2
 TINY_LENGTH = 21
 PADDED_SHARES = (0.25, 0.4)
 """How much of the last sample is padding, in the first and the second call."""
-RANDOM_CONTROL_FLOW = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop")
+# Randomness that decides what runs, or that is not torch's, cannot be the same in three runs.
+UNREPEATABLE = {
+    "layerdrop": 0.0,
+    "encoder_layerdrop": 0.0,
+    "decoder_layerdrop": 0.0,
+    "speech_encoder_layerdrop": 0.0,
+    "apply_spec_augment": False,
+    "router_jitter_noise": 0.0,
+}
+
+
+def validate(case: Case) -> None:
+    if case.pretrained and case.size == "tiny":
+        raise InputError("pretrained weights do not fit --e2e-size=tiny: use shallow or full")
 
 
 def build(case: Case) -> Workload:
     architecture = _architecture(case)
-    with torch.device(case.device):
-        model = _instantiate(architecture, case)
-    weights.limit_gains(model)
-    weights.add_noise_to_constants(model)
-    first, second = (draw_inputs(model, BATCH, architecture.length, s) for s in PADDED_SHARES)
+    if case.pretrained:
+        model = hub.load_weights(case.model, architecture.model_class, architecture.config)
+    else:
+        with torch.device(case.device):
+            model = architecture.model_class(architecture.config)
+    first, second = (
+        draw_inputs(model, Shape(case.batch_size or BATCH, architecture.length, share))
+        for share in PADDED_SHARES
+    )
+    if not case.pretrained:
+        weights.limit_gains(model)
+        weights.add_noise_to_constants(model)
+        weights.settle_batch_norms(
+            model, lambda: model(**{name: value.to(case.device) for name, value in first.items()})
+        )
     return Workload(model, first, second)
 
 
 def footprint(case: Case) -> Footprint:
     architecture = _architecture(case)
     with torch.device("meta"):
-        model = _instantiate(architecture, case)
+        model = architecture.model_class(architecture.config)
     return Footprint(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        activations=count_activations(model, BATCH, architecture.length, training=case.training),
+        activations=count_activations(
+            model, case.batch_size or BATCH, architecture.length, training=case.training
+        ),
     )
 
 
@@ -50,25 +78,27 @@ def warm_up() -> None:
 
 
 def _architecture(case: Case) -> Architecture:
-    real = find(case.model)
-    length = TINY_LENGTH if case.size == "tiny" else real.length
-    return dataclasses.replace(real, config=shrink(real.config, case.size), length=length)
+    validate(case)
+    real = find(case.model, published=case.pretrained)
+    config = shrink(real.config, case.size)
+    _adapt(config, real.model_class.__name__, case)
+    tiny_length = row("families", config.model_type).get("tiny_length", TINY_LENGTH)
+    length = tiny_length if case.size == "tiny" else real.length
+    return dataclasses.replace(real, config=config, length=length)
 
 
-def _instantiate(architecture: Architecture, case: Case) -> Any:
-    config, task = architecture.config, architecture.model_class.__name__
-    for part in parts(config):
-        settings: dict[str, Any] = dict.fromkeys(RANDOM_CONTROL_FLOW, 0.0)
-        settings["use_cache"] = not case.training
-        if task.endswith(("ForCausalLM", "LMHeadModel")):
+def _adapt(config: Any, task: str, case: Case) -> None:
+    for part in configs.parts(config):
+        settings: dict[str, Any] = UNREPEATABLE | {"use_cache": not case.training}
+        if task.endswith(("ForCausalLM", "LMHeadModel", "LMHead", "Decoder")) and part is config:
             settings["is_decoder"] = True
+        # Classifiers find a sample's last token by the padding after it.
         if "Classification" in task and getattr(part, "pad_token_id", None) is None:
-            settings["pad_token_id"] = 0
+            part.pad_token_id = 0
         for key, value in settings.items():
-            if hasattr(part, key):
+            if key in vars(part):
                 setattr(part, key, value)
     if case.attention:
         config._attn_implementation = case.attention
     # Grouped products have no float64, and batched ones copy an expert's weights for each token.
     config._experts_implementation = "batched_mm" if case.size == "tiny" else "eager"
-    return architecture.model_class(config)

@@ -8,7 +8,9 @@ from typing import Any
 
 import transformers
 
-from pytest_e2e_accuracy.suites.huggingface.tables import row, table
+from pytest_e2e_accuracy.suites.huggingface import configs, hub
+from pytest_e2e_accuracy.suites.huggingface.tables import Values, row, size_of, table
+from pytest_e2e_accuracy.suites.shipped import shipped_names
 from pytest_e2e_accuracy.suites.workload import UnavailableModelError, UnknownModelError
 
 DEFAULT_LENGTH = 128
@@ -22,28 +24,56 @@ class Architecture:
     """Tokens in a sample."""
 
 
-def find(name: str) -> Architecture:
+def find(name: str, *, published: bool = False) -> Architecture:
+    """With `published`, a hub id gets the hub's config even where we know it by heart."""
     entry = row("models", name)
+    if published or not (entry or _model_class(name)):
+        if hub.is_location(name):
+            return _from_location(name)
+        if not (entry or _model_class(name)):
+            raise _unknown(name)
+        raise UnknownModelError(f"--e2e-pretrained needs a hub id or a folder, and {name} is not")
     model_class = _model_class(entry.get("class", name))
-    if model_class is None and entry:
-        raise UnavailableModelError(f"transformers {transformers.__version__} has no {name}")
     if model_class is None:
-        raise _unknown(name)
+        raise _unavailable(name)
     family = row("families", model_class.config_class.model_type)
-    values = family.get("config", {}) | entry.get("config", {})
-    values |= dict.fromkeys(entry.get("unset", ()))
-    length = entry.get("length", family.get("length", DEFAULT_LENGTH))
-    return Architecture(model_class, model_class.config_class(**values), length)
+    config = model_class.config_class(**_given(family) | _given(entry))
+    return Architecture(model_class, config, entry.get("length", _length(config)))
+
+
+def _given(entry: Values) -> Values:
+    return {**entry.get("config", {}), **dict.fromkeys(entry.get("unset", ()))}
+
+
+def _from_location(name: str) -> Architecture:
+    config = hub.load_config(name)
+    named = (_model_class(class_name) for class_name in config.architectures or ())
+    model_class = next(filter(None, named), None) or transformers.MODEL_MAPPING[type(config)]
+    return Architecture(model_class, config, _length(config))
+
+
+def _length(config: Any) -> int:
+    length: int = row("families", config.model_type).get("length", DEFAULT_LENGTH)
+    return min(length, size_of("positions", configs.settings(config.get_text_config()), length))
 
 
 def _model_class(name: str) -> Any:
     found = getattr(transformers, name, None)
+    if getattr(found, "is_dummy", False):
+        needs = ", ".join(found._backends)  # type: ignore[union-attr]
+        raise UnavailableModelError(f"{name} needs libraries that are not installed: {needs}")
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
     return found if is_model else None
 
 
-def _unknown(name: str) -> UnknownModelError:
+def _unavailable(name: str) -> UnavailableModelError:
+    return UnavailableModelError(f"transformers {transformers.__version__} has no {name}")
+
+
+def _unknown(name: str) -> Exception:
+    if name in shipped_names("huggingface_all"):
+        return _unavailable(name)
     classes = (n for n in dir(transformers) if "For" in n or n.endswith("Model"))
     nearest = difflib.get_close_matches(name, [*table("models"), *classes], n=1)
-    hint = f"; did you mean {nearest[0]}?" if nearest else ""
-    return UnknownModelError(f"no model is called {name!r}{hint}")
+    hint = f"did you mean {nearest[0]}?" if nearest else "give a class, a folder or owner/name"
+    return UnknownModelError(f"no model is called {name!r}; {hint}")

@@ -3,61 +3,147 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytest_e2e_accuracy.suites.huggingface.shrink import special_tokens
+from pytest_e2e_accuracy.suites.huggingface import configs
+from pytest_e2e_accuracy.suites.huggingface.tables import row, size_of
 
 IGNORED_LABEL = -100
+DEFAULT_IMAGE = 224
+CHOICES = 3
+BYTES = 256
+"""The vocabulary of a model that has none."""
+# Audio front ends shorten their input by about this much.
+SAMPLES_PER_POSITION = 320
+FRAMES_PER_POSITION = 4
+
+Batch = dict[str, Tensor]
 
 
-def draw_inputs(model: Any, batch: int, length: int, padded_share: float) -> dict[str, Tensor]:
-    """The last sample ends in padding: on the left, causal rows would attend to nothing."""
-    config = model.config
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    length: int
+    padded_share: float
+
+    def mask(self, stretch: int = 1) -> Tensor:
+        """The last sample ends in padding: on the left, causal rows would attend to nothing."""
+        mask = torch.ones(self.batch, self.length, dtype=torch.long)
+        mask[-1, self.unpadded :] = 0
+        return mask.repeat_interleave(stretch, dim=1)
+
+    @property
+    def unpadded(self) -> int:
+        return self.length - int(self.length * self.padded_share)
+
+
+def draw_inputs(model: Any, shape: Shape) -> Batch:
     accepted = inspect.signature(model.forward).parameters
-    text = config.get_text_config()
-    mask = torch.ones(batch, length, dtype=torch.long)
-    mask[-1, length - int(length * padded_share) :] = 0
-
-    def tokens() -> Tensor:
-        return _ordinary_tokens(config, mask.shape).masked_fill(mask == 0, _pad_token(text))
-
-    inputs: dict[str, Tensor] = {}
-    if model.main_input_name == "input_features":
-        frames = 2 * config.max_source_positions
-        inputs["input_features"] = torch.randn(batch, config.num_mel_bins, frames)
-    else:
-        inputs |= {"input_ids": tokens(), "attention_mask": mask}
-    if config.is_encoder_decoder:
-        inputs |= {"decoder_input_ids": tokens(), "decoder_attention_mask": mask.clone()}
-    if getattr(text, "type_vocab_size", 0) > 1:
-        inputs["token_type_ids"] = torch.randint(text.type_vocab_size, mask.shape)
-    if "bbox" in accepted:
-        corners = torch.randint(config.max_2d_position_embeddings, (batch, length, 2, 2))
-        inputs["bbox"] = corners.sort(dim=2).values.flatten(2)
-    inputs |= _labels(model, mask)
+    inputs = _DRAW_BY_MAIN_INPUT[main_input(model)](model, shape)
+    if model.config.is_encoder_decoder and "Classification" not in type(model).__name__:
+        inputs["decoder_input_ids"] = _tokens(model.config, shape)
+        inputs["decoder_attention_mask"] = shape.mask()
+    inputs |= _labels(model, shape)
     return {name: value for name, value in inputs.items() if name in accepted}
 
 
-def _labels(model: Any, mask: Tensor) -> dict[str, Tensor]:
-    task = type(model).__name__
-    batch = len(mask)
-    if "QuestionAnswering" in task:
-        span = torch.randint(int(mask.sum(dim=1).min()), (2, batch)).sort(dim=0).values
-        return {"start_positions": span[0].clone(), "end_positions": span[1].clone()}
-    if task.endswith("Classification"):
-        return {"labels": torch.randint(model.config.num_labels, (batch,))}
-    labels = _ordinary_tokens(model.config, mask.shape)
-    return {"labels": labels.masked_fill(mask == 0, IGNORED_LABEL)}
+def main_input(model: Any) -> str:
+    accepted = inspect.signature(model.forward).parameters
+    declared = model.main_input_name
+    for name in (declared if isinstance(declared, str) else declared[0], *_DRAW_BY_MAIN_INPUT):
+        if name in accepted and name in _DRAW_BY_MAIN_INPUT:
+            return str(name)
+    raise NotImplementedError(f"{type(model).__name__} takes {declared}, which cannot be derived")
 
 
-def _ordinary_tokens(config: Any, shape: torch.Size) -> Tensor:
-    every = torch.arange(config.get_text_config().vocab_size)
-    ordinary = every[~torch.isin(every, torch.tensor(sorted(special_tokens(config))))]
-    return ordinary[torch.randint(len(ordinary), shape)]
+def image_shape(config: Any) -> tuple[int, ...]:
+    """Of one sample: frames if it is a video, then channels, height and width."""
+    side = configs.first_setting(config, "image_size", DEFAULT_IMAGE)
+    sides = (side, side) if isinstance(side, int) else tuple(side)
+    frames = configs.first_setting(config, "num_frames")
+    return (*([frames] if frames else []), configs.first_setting(config, "num_channels", 3), *sides)
 
 
-def _pad_token(config: Any) -> int:
-    return getattr(config, "pad_token_id", None) or 0
+def _text(model: Any, shape: Shape) -> Batch:
+    config = model.config
+    inputs = {"input_ids": _tokens(config, shape), "attention_mask": shape.mask()}
+    size = inputs["input_ids"].shape
+    if (types := configs.first_setting(config, "type_vocab_size", 0)) > 1:
+        inputs["token_type_ids"] = torch.randint(types, size)
+    if extent := configs.first_setting(config, "max_2d_position_embeddings"):
+        inputs["bbox"] = torch.randint(extent, (*size, 2, 2)).sort(dim=2).values.flatten(2)
+    if config.is_encoder_decoder and isinstance(getattr(config, "eos_token_id", None), int):
+        # Their classifiers read the state at the end-of-sequence token.
+        ends = shape.mask().sum(dim=1, keepdim=True) - 1
+        inputs["input_ids"].scatter_(1, ends, config.eos_token_id)
+    if type(model).__name__.endswith("MultipleChoice"):
+        inputs = {name: torch.stack([value] * CHOICES, dim=1) for name, value in inputs.items()}
+        inputs["input_ids"] = torch.stack([_tokens(config, shape) for _ in range(CHOICES)], dim=1)
+    return inputs
+
+
+def _image(model: Any, shape: Shape) -> Batch:
+    return {"pixel_values": torch.randn(shape.batch, *image_shape(model.config))}
+
+
+def _audio(model: Any, shape: Shape) -> Batch:
+    """A waveform, or a spectrogram in the layout that the family's row gives."""
+    config, name = model.config, main_input(model)
+    family = row("families", config.model_type)
+    if "spectrogram" in family:
+        sizes = [factor * getattr(config, key) for key, factor in family["spectrogram"].items()]
+        return {name: torch.randn(shape.batch, *sizes)}
+    if name == "input_values":
+        mask = shape.mask(SAMPLES_PER_POSITION)
+        return {name: torch.randn(mask.shape) * mask, "attention_mask": mask}
+    features = max(size_of("audio_features", vars(part)) for part in configs.parts(config))
+    mask = shape.mask(FRAMES_PER_POSITION)
+    return {name: torch.randn(*mask.shape, features) * mask[..., None], "attention_mask": mask}
+
+
+_DRAW_BY_MAIN_INPUT = {
+    "input_ids": _text,
+    "pixel_values": _image,
+    "input_features": _audio,
+    "input_values": _audio,
+}
+
+
+def _labels(model: Any, shape: Shape) -> Batch:
+    config, task = model.config, type(model).__name__
+    padding = shape.mask() == 0
+    if "ForQuestionAnswering" in task:
+        starts, ends = torch.randint(shape.unpadded, (2, shape.batch)).sort(dim=0).values
+        return {"start_positions": starts.clone(), "end_positions": ends.clone()}
+    if task.endswith("TokenClassification"):
+        labels = torch.randint(config.num_labels, padding.shape).masked_fill(padding, IGNORED_LABEL)
+    elif task.endswith("MultipleChoice"):
+        labels = torch.randint(CHOICES, (shape.batch,))
+    elif "Classification" in task and config.num_labels == 1:
+        labels = torch.randn(shape.batch)
+    elif "Classification" in task and "Frame" not in task:
+        labels = torch.randint(config.num_labels, (shape.batch,))
+    elif task.endswith("ForCTC"):
+        # An alignment needs more frames than labels, also in the padded sample.
+        labels = _tokens(config, shape)[:, : shape.length // 10].clone()
+    elif task.endswith(("MaskedLM", "LMHeadModel")) or model.can_generate():
+        labels = _tokens(config, shape).masked_fill(padding, IGNORED_LABEL)
+    else:
+        return {}
+    return {"labels": labels}
+
+
+def _tokens(config: Any, shape: Shape) -> Tensor:
+    """Ordinary tokens: a special one, such as an image's placeholder, asks for other inputs."""
+    text = configs.settings(config.get_text_config())
+    vocabulary = size_of("vocabulary", text, BYTES)
+    every = torch.arange(vocabulary)
+    ordinary = every[~torch.isin(every, torch.tensor(sorted(configs.special_tokens(config))))]
+    mask = shape.mask()
+    tokens = ordinary[torch.randint(len(ordinary), mask.shape)]
+    pad = text.get("pad_token_id") or 0
+    return tokens.masked_fill(mask == 0, pad if 0 <= pad < vocabulary else 0)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from pytest_e2e_accuracy.suites.huggingface import configs
+from pytest_e2e_accuracy.suites.huggingface.inputs import image_shape, main_input
 from pytest_e2e_accuracy.suites.huggingface.tables import size_of, sizes_of
+from pytest_e2e_accuracy.suites.vision import count_image_activations
 
 # Tensors that a layer saves for backward, by their size.
 SAVED_WIDTHS = 12
@@ -14,14 +17,16 @@ SAVED_LOGITS = 4
 
 
 def count_activations(model: Any, batch: int, length: int, *, training: bool) -> int:
-    values = model.config.get_text_config().to_dict()
+    if main_input(model) == "pixel_values":
+        return count_image_activations((batch, *image_shape(model.config)), training=training)
+    values = configs.settings(model.config.get_text_config())
     width = size_of("width", values)
     feed_forward = size_of("feed_forward", values, 4 * width)
     feed_forward *= size_of("experts_per_token", values, 1)
     depths = list(sizes_of("layers", values).values())
     # A decoder's layer attends twice: to itself and to the encoder.
     layers = 1.5 * sum(depths) if model.config.is_encoder_decoder else max(depths, default=1)
-    positions = max(length, values.get("max_source_positions") or 0)
+    positions = max(length, size_of("audio_positions", values))
     scores = size_of("heads", values, 1) * positions
     layer = positions * (
         SAVED_WIDTHS * width + SAVED_FEED_FORWARDS * feed_forward + SAVED_SCORES * scores

@@ -2,104 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedConfig
+from pytest_e2e_accuracy.suites.huggingface import configs
+from pytest_e2e_accuracy.suites.huggingface.layers import fewer_layers
+from pytest_e2e_accuracy.suites.huggingface.tables import Values, row, size_of, table, values_of
 
-from pytest_e2e_accuracy.suites.huggingface.tables import row, size_of, sizes_of, table
-
-FEWEST_LAYERS = 2
 INIT_KEYS = ("initializer_range", "init_std")
 TINY_GAINS = (0.5, 1.0)
 """Below this range a branch hardly reaches the output; above it, softmax saturates."""
-
-Values = dict[str, Any]
+TINY_PATCH, TINY_PATCHES_PER_SIDE = 6, 5
+TINY_STAGED_IMAGE = 96
+"""Five halvings leave 3 by 3: enough for batch norm to have statistics."""
+# A config works these out from the number of layers, and rejects stale ones.
+DERIVED_FROM_DEPTH = ("stage_names", "out_features", "out_indices")
 
 
 def shrink(config: Any, size: str) -> Any:
     if size == "full":
         return config
     last_token = table("roles")["vocabulary"]["tiny"] - 1
-    too_high = sorted(token for token in special_tokens(config) if token > last_token)
+    too_high = sorted(token for token in configs.special_tokens(config) if token > last_token)
     return _shrink(config, size, {token: last_token - i for i, token in enumerate(too_high)})
 
 
-def parts(config: Any) -> Iterator[Any]:
-    """The config and all those nested in it."""
-    yield config
-    for nested in _nested(config).values():
-        yield from parts(nested)
-
-
-def special_tokens(config: Any) -> set[int]:
-    return {
-        token
-        for part in parts(config)
-        for value in _token_settings(vars(part)).values()
-        for token in (value if isinstance(value, list | tuple) else [value])
-    }
-
-
-def _token_settings(values: Mapping[str, Any]) -> Values:
-    return {
-        key: value
-        for key, value in values.items()
-        if key.endswith(("_token_id", "_token_index")) and isinstance(value, int | list | tuple)
-    }
-
-
-def _nested(config: Any) -> Values:
-    return {k: v for k, v in vars(config).items() if isinstance(v, PreTrainedConfig)}
-
-
 def _shrink(config: Any, size: str, new_tokens: Mapping[int, int]) -> Any:
-    real = config.to_dict()
+    real = configs.settings(config)
     family = row("families", config.model_type)
-    changes = _fewer_layers(real) | family.get("shallow", {})
+    changes = fewer_layers(real) | family.get("shallow", {})
     if size == "tiny":
         changes |= _narrower(real | changes) | _renumbered(real, new_tokens)
-        changes |= family.get("tiny", {})
+        changes |= _smaller_image(real) | _even_rotary(real) | family.get("tiny", {})
         changes |= _same_gain(real, real | changes)
-    changes |= {k: _shrink(v, size, new_tokens) for k, v in _nested(config).items()}
-    # Defaults are left out, so that the config works out its derived values anew.
-    return type(config)(**config_differences(config) | changes)
+    changes |= {k: _shrink(v, size, new_tokens) for k, v in configs.nested(config).items()}
+    values = _chosen(config, real) | changes
+    derived = (*DERIVED_FROM_DEPTH, *family.get("derived", ()))
+    return type(config)(**{key: value for key, value in values.items() if key not in derived})
 
 
-def config_differences(config: Any) -> Values:
-    real = config.to_dict()
-    default = type(config)().to_dict()
+def _chosen(config: Any, real: Values) -> Values:
+    """Without the defaults, so that the new config works out its derived values anew."""
+    try:
+        default = configs.settings(type(config)())
+    except (ValueError, TypeError):  # Some, such as an encoder-decoder pair, have no default.
+        return real
     return {k: v for k, v in real.items() if k not in default or default[k] != v}
-
-
-def _fewer_layers(real: Values) -> Values:
-    changes: Values = {}
-    for key, count in sizes_of("layers", real).items():
-        per_layer = {k: v for k, v in real.items() if isinstance(v, list) and len(v) == count}
-        kept = _one_of_each_kind([[v[i] for v in per_layer.values()] for i in range(count)])
-        changes[key] = len(kept)
-        changes |= {k: [v[i] for i in kept] for k, v in per_layer.items()}
-    return changes
-
-
-def _one_of_each_kind(layers: list[list[Any]]) -> list[int]:
-    firsts = [i for i, kind in enumerate(layers) if kind not in layers[:i]]
-    others = [i for i in range(len(layers)) if i not in firsts]
-    return sorted(firsts + others[: max(0, FEWEST_LAYERS - len(firsts))])
 
 
 def _narrower(real: Values) -> Values:
     roles = table("roles")
+    is_staged = _is_staged(real)
     changes: Values = {}
-    for role in roles.values():
+    for name, role in roles.items():
         if "tiny" not in role:
             continue
         like = role.get("like")
         tied = {size_of(like, real): roles[like]["tiny"]} if like else {}
-        for key in role["keys"]:
-            if key in real:
-                changes[key] = _resized(real[key], role["tiny"], tied)
+        for key, value in values_of(name, real, int | list).items():
+            if is_staged and isinstance(value, list) and "stages" in role:
+                changes[key] = role["stages"][-len(value) :]
+            else:
+                changes[key] = _resized(value, role["tiny"], tied)
+    if overrides := real.get("per_layer_config"):
+        changes["per_layer_config"] = {k: v | _narrower(v) for k, v in overrides.items()}
     return {key: value for key, value in changes.items() if value != real[key]}
+
+
+def _is_staged(real: Values) -> bool:
+    return bool(values_of("stage_depths", real, list))
 
 
 def _resized(value: Any, tiny: int, tied: Mapping[int, int]) -> Any:
@@ -111,8 +82,29 @@ def _resized(value: Any, tiny: int, tied: Mapping[int, int]) -> Any:
 def _renumbered(real: Values, new: Mapping[int, int]) -> Values:
     return {
         key: new.get(value, value) if isinstance(value, int) else [new.get(v, v) for v in value]
-        for key, value in _token_settings(real).items()
+        for key, value in configs.token_settings(real).items()
     }
+
+
+def _smaller_image(real: Values) -> Values:
+    if type(real.get("image_size")) is not int:
+        return {}
+    if size_of("patch", real) and size_of("layers", real) and not _is_staged(real):
+        return {"patch_size": TINY_PATCH, "image_size": TINY_PATCH * TINY_PATCHES_PER_SIDE}
+    return {"image_size": TINY_STAGED_IMAGE}
+
+
+def _even_rotary(real: Values) -> Values:
+    """A head that is rotated only in part must still have whole pairs to rotate."""
+    roles = table("roles")
+    share = roles["rotary_size"]["tiny"] / roles["head_size"]["tiny"]
+    changes: Values = {}
+    for key, value in real.items():
+        if key == "partial_rotary_factor" and value and value < 1:
+            changes[key] = share
+        elif isinstance(value, dict) and "model_type" not in value and (new := _even_rotary(value)):
+            changes[key] = value | new
+    return changes
 
 
 def _same_gain(real: Values, tiny: Values) -> Values:

@@ -7,7 +7,10 @@ import functools
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
+from types import UnionType
 from typing import Any
+
+Values = dict[str, Any]
 
 
 @functools.cache
@@ -16,16 +19,20 @@ def table(name: str) -> Mapping[str, Mapping[str, Any]]:
     return tomllib.loads(text)
 
 
-def row(table_name: str, name: str) -> dict[str, Any]:
+def row(table_name: str, name: str) -> Values:
     """A copy, since configs keep and change what they are given."""
     return copy.deepcopy(dict(table(table_name).get(name, {})))
 
 
-def sizes_of(role: str, values: Mapping[str, Any]) -> dict[str, int]:
-    """The keys among a config's values that have this role and hold a size."""
+def values_of(role: str, values: Values, kind: type | UnionType) -> Values:
+    """Those of a config's values that have this role and are of this kind."""
     keys = table("roles")[role]["keys"]
-    return {key: values[key] for key in keys if type(values.get(key)) is int and values[key] > 0}
+    return {key: values[key] for key in keys if isinstance(values.get(key), kind)}
 
 
-def size_of(role: str, values: Mapping[str, Any], default: int = 0) -> int:
+def sizes_of(role: str, values: Values) -> dict[str, int]:
+    return {key: size for key, size in values_of(role, values, int).items() if size > 0}
+
+
+def size_of(role: str, values: Values, default: int = 0) -> int:
     return next(iter(sizes_of(role, values).values()), default)
