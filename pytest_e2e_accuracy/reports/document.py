@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pytest_e2e_accuracy.reports import escape
 
@@ -12,6 +14,9 @@ MARKDOWN_BYTES = 60_000
 _MARKDOWN_CELL = 600
 _WIDEST_PADDING = 80
 
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
 
 @dataclass(frozen=True)
 class Section:
@@ -19,11 +24,20 @@ class Section:
     lines: Sequence[str] = ()
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
+    commands: Sequence[str] = ()
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Section]:
     """A section for the rows, or none if there are none."""
     return [Section(title, header=header, rows=rows)] if rows else []
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """In the order of first appearance. A key that no item has gives an empty list."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -35,11 +49,11 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 def as_text(sections: Sequence[Section]) -> list[str]:
     lines = []
     for section in sections:
-        body = [escape.one_line(line) for line in section.lines]
+        body = [*section.lines, *section.commands]
         if section.rows:
             body += columns([section.header, *section.rows])
-        lines += ["", escape.one_line(section.title), *(f"  {line}" for line in body)]
-    return lines[1:]
+        lines += ["", section.title, *(f"  {line}" for line in body)]
+    return [escape.log_line(line) for line in lines[1:]]
 
 
 def as_markdown(sections: Sequence[Section]) -> str:
@@ -71,7 +85,10 @@ def _markdown(section: Section, most_rows: int, heading: str) -> str:
         )
         rule = ["---"] * len(header)
         parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
-    if left_out := len(section.lines[most_rows:]) + len(section.rows[most_rows:]):
+    if section.commands:
+        parts.append(escape.code_block(section.commands[:most_rows]))
+    bodies = (section.lines, section.rows, section.commands)
+    if left_out := sum(len(body[most_rows:]) for body in bodies):
         parts.append(f"Left out for length: {left_out} more.")
     return "\n\n".join(parts)
 

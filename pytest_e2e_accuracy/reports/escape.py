@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 # Control codes, line separators, direction overrides, and what XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
+_WORKFLOW_COMMAND = re.compile(r"^\s*:(?=:)|##(?=\[)")
 _PLAIN_WORD = re.compile(r"(?!.*www\.)\(?(?:[^\W_]+(?:[-_./+=',][^\W_]+)*%?)?[).,:;]*", re.I)
 
 
 def one_line(text: str) -> str:
     """`text` with line breaks and control codes spelt out, as in a Python string."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def log_line(text: str) -> str:
+    """One line that GitHub Actions will not take for a workflow command."""
+    return _WORKFLOW_COMMAND.sub(r"\g<0>\\", one_line(text))
 
 
 def lines(text: str) -> list[str]:
@@ -29,14 +36,23 @@ def shorten(text: str, length: int) -> str:
 
 def markdown(text: str) -> str:
     """Words that could be markup go in code spans, where GitHub links and mentions nothing."""
-    words = one_line(text).split()
+    words = log_line(text).split()
     return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code_span(word) for word in words)
 
 
+def code_block(commands: Iterable[str]) -> str:
+    text = "\n".join(map(log_line, commands))
+    fence = _fence(text) + "``"
+    return f"{fence}sh\n{text}\n{fence}"
+
+
 def _code_span(word: str) -> str:
-    fence = "`" * (1 + max(map(len, re.findall("`+", word)), default=0))
     padding = " " if "`" in word else ""
-    return f"{fence}{padding}{word}{padding}{fence}"
+    return f"{_fence(word)}{padding}{word}{padding}{_fence(word)}"
+
+
+def _fence(text: str) -> str:
+    return "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
 
 
 def spreadsheet_cell(text: str) -> str:

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.reports.environments import machines
 from pytest_e2e_accuracy.reports.files import cannot_write, replace_file
 from pytest_e2e_accuracy.reports.validation import check_fields
 from pytest_e2e_accuracy.result import Result, Run
+from pytest_e2e_accuracy.selection.durations import MAX_RESULTS_BYTES
+from pytest_e2e_accuracy.textfile import read_text
 
 FORMAT = 1
 _CLOSING = "\n]}\n"
@@ -83,7 +86,7 @@ def _chunks(run: Run) -> Iterator[str]:
         "format": FORMAT,
         "started": run.started,
         "environment": run.environment,
-        "other_environments": _other_environments(run),
+        "other_environments": [{"environment": e, "cases": ids} for e, ids in machines(run)[1:]],
         "shard": run.shard,
         "all_shards": run.all_shards,
         "lost_shards": run.lost_shards,
@@ -100,23 +103,9 @@ def _record(result: Result, *, first: bool) -> str:
     return ("\n" if first else ",\n") + json.dumps(result.to_json(), separators=(",", ":"))
 
 
-def _other_environments(run: Run) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = []
-    for case_id, environment in run.case_environments.items():
-        entry = next((e for e in entries if e["environment"] == environment), None)
-        if entry is None:
-            entries.append(entry := {"environment": environment, "cases": []})
-        entry["cases"].append(case_id)
-    return entries
-
-
 def _load(path: Path) -> object:
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    try:
-        return json.loads(content)  # From bytes, it honours a BOM, UTF-16 and UTF-32.
+        return json.loads(read_text(path, MAX_RESULTS_BYTES))
     except json.JSONDecodeError as error:
         if _ends_early(error):
             raise InputError(
@@ -131,7 +120,7 @@ def _load(path: Path) -> object:
 
 
 def _ends_early(error: json.JSONDecodeError) -> bool:
-    rest = error.doc[error.pos :].strip("\x00 \t\r\n")
+    rest = error.doc[error.pos :]
     if error.doc.lstrip()[:1] not in ("{", "") or error.msg == "Extra data":
         return False
     return error.msg.startswith("Unterminated") or not any(mark in rest for mark in ",]}")

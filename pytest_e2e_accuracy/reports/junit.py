@@ -14,8 +14,7 @@ from pytest_e2e_accuracy.reports.text import describe
 from pytest_e2e_accuracy.result import Outcome, Result, Run
 
 _MESSAGE_LENGTH = 500  # Viewers cut it about here.
-# pytest drops a ".py" before "::", and spells what XML cannot hold as "#x1B".
-_PYTEST_REWRITES = re.compile(r"\.py(?=::)|#x(?:[01][0-9A-F]|7F)|[\x00-\x1f\x7f]")
+_ESCAPED_BY_SOME_PYTEST = re.compile(r"[^\t\n\r -~\x80-\ud7ff\ue000-\ufffd]")
 
 
 def write_junit(
@@ -23,7 +22,7 @@ def write_junit(
 ) -> None:
     """With `merge_into_existing`, the user's own tests in pytest's file at `path` are kept."""
     ours = [_finished(result, red(result)) for result in run.results]
-    ours += [_lost(*case_id.partition("::")[::2]) for case_id in run.lost]
+    ours += [_lost(*phrases.split_id(case_id)) for case_id in run.lost]
     ours += [_lost("lost_shards", shard) for shard in run.lost_shards]
     ours.sort(key=lambda element: (element.attrib["classname"], element.attrib["name"]))
 
@@ -68,7 +67,8 @@ def _is_ours(element: ET.Element, addresses: set[str]) -> bool:
 
 def _address(node_id: str) -> str:
     """A node id without the differences that pytest's classname and name bring in."""
-    return _PYTEST_REWRITES.sub("", node_id).replace("::", ".").replace("/", ".")
+    escaped = _ESCAPED_BY_SOME_PYTEST.sub(lambda match: f"#x{ord(match[0]):02X}", node_id)
+    return escaped.replace(".py::", "::").replace("::", ".").replace("/", ".")
 
 
 def _test_case(category: str, model: str, seconds: float) -> ET.Element:

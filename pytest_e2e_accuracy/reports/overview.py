@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from pytest_e2e_accuracy.reports import phrases
-from pytest_e2e_accuracy.reports.document import Section, table
+from pytest_e2e_accuracy.reports import environments, phrases
+from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
 from pytest_e2e_accuracy.result import Outcome, Result, Run, Status
 
 
 def overview(run: Run) -> list[Section]:
     results = sorted(run.results, key=lambda result: result.case.id)
-    by_outcome = _grouped(results, lambda result: result.outcome)
+    by_outcome = grouped(results, lambda result: result.outcome)
     flaky = [(r.case.id, _earlier_failures(r)) for r in by_outcome[Outcome.FLAKY]]
     passing = [(r.case.id, r.reason) for r in by_outcome[Outcome.NEWLY_PASSING]]
     repeats = [
@@ -52,14 +51,18 @@ def overview(run: Run) -> list[Section]:
     ]
 
 
-def lost_sections(run: Run) -> list[Section]:
-    by_category = defaultdict(list)
-    for case_id in sorted(run.lost):
-        category, _, model = case_id.partition("::")
-        by_category[category].append(model)
+def full_report(run: Run) -> list[Section]:
+    """The overview with what a reader elsewhere needs: the commands and the environment."""
+    failed = (result for result in run.results if result.outcome is Outcome.FAILED)
+    commands = sorted(result.case.reproduce_command() for result in failed)
+    reproduce = [Section("Reproduce", commands=commands)] if commands else []
+    return [*overview(run), *environments.sections(run), *reproduce]
+
+
+def lost_sections(run: Run, title: str = "Lost") -> list[Section]:
     lines = [f"missing {shard}" for shard in run.lost_shards]
-    lines += [f"{name}: {phrases.some(models, 20)}" for name, models in by_category.items()]
-    return [Section("Lost: selected, and never finished", lines)] if lines else []
+    lines += phrases.by_category(run.lost)
+    return [Section(f"{title}: selected, and never finished", lines)] if lines else []
 
 
 def _headline(run: Run) -> Section:
@@ -76,7 +79,7 @@ def _failures(failed: Sequence[Result]) -> list[Section]:
             header=("model", "size", "status", "detail"),
             rows=[(r.case.model, phrases.size_of(r), r.status, _detail(r)) for r in results],
         )
-        for category, results in _grouped(failed, lambda result: result.case.category).items()
+        for category, results in grouped(failed, lambda result: result.case.category).items()
     ]
 
 
@@ -96,7 +99,7 @@ def _earlier_failures(result: Result) -> str:
 def _causes(results: Sequence[Result]) -> list[Section]:
     """One section for each cause that triage found, with the findings of its first case."""
     triaged = [result for result in results if result.triage]
-    groups = _grouped(triaged, lambda r: (r.triage and r.triage.cause) or f"{r.case.id} alone")
+    groups = grouped(triaged, lambda r: (r.triage and r.triage.cause) or f"{r.case.id} alone")
     sections = []
     for cause, group in sorted(groups.items(), key=lambda item: -len(item[1])):
         assert group[0].triage
@@ -119,7 +122,7 @@ def _shared(
     """A row for each thing said, which is often the same for all of a model's cases."""
     rows = [
         (str(len(group)), phrases.some(sorted({r.case.model for r in group}), 3), text)
-        for text, group in _grouped(results, say).items()
+        for text, group in grouped(results, say).items()
         if text
     ]
     return table(title, ("cases", "models", column), rows)
@@ -127,10 +130,3 @@ def _shared(
 
 def _keys(keys: list[str]) -> str:
     return f"{len(keys)}: {phrases.some(keys, 2)}" if keys else ""
-
-
-def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return groups

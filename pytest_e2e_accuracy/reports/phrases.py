@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.reports import escape
+from pytest_e2e_accuracy.reports.document import grouped
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
 from pytest_e2e_accuracy.result import (
     Attempt,
@@ -28,6 +29,21 @@ def count(number: int, noun: str) -> str:
 def some(names: Sequence[str], limit: int = 5) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def by_category(case_ids: Iterable[str]) -> list[str]:
+    """A line for each category, with its models."""
+    groups = grouped(sorted(map(split_id, case_ids)), lambda parts: parts[0])
+    return [f"{name}: {some([model for _, model in ids], 20)}" for name, ids in groups.items()]
+
+
+def split_id(case_id: str) -> tuple[str, str]:
+    category, _, model = case_id.partition("::")
+    return category, model
+
+
+def figure(error: float | None) -> str:
+    return "-" if error is None else f"{error:.1e}"
 
 
 def multiple(ratio: float) -> str:
@@ -109,6 +125,30 @@ def cause(attempt: Attempt) -> str:
 
 def verdict(attempt: Attempt) -> str:
     return ", ".join(filter(None, (attempt.status, cause(attempt))))
+
+
+def fault(attempt: Attempt) -> str:
+    """Where the fault lies, as far as the attempt shows."""
+    if attempt.status is Status.FAIL_ACCURACY:
+        outputs = {finding.verdict for finding in attempt.findings if finding.kind == "output"}
+        if outputs == {Verdict.PASS} and all(f.kind == "gradient" for f in attempt.failures):
+            return "The outputs agree, so the fault is in the backward pass."
+        if Verdict.FAIL in outputs:
+            return "An output is wrong, so the fault is in the forward pass."
+    elif attempt.phase and attempt.status is not Status.PASS:
+        return f"It stopped in the {attempt.phase} phase."
+    return ""
+
+
+def quotations(attempt: Attempt) -> list[tuple[str, str]]:
+    """Label and text of what the model, the compiler or the process said."""
+    died = attempt.status in (Status.CRASH, Status.TIMEOUT, Status.OOM)
+    texts = {
+        "Message": attempt.message if attempt.message.strip() != cause(attempt) else "",
+        "Traceback": attempt.traceback,
+        "Last output": attempt.output_tail if died else "",
+    }
+    return [(label, "\n".join(escape.lines(text))) for label, text in texts.items() if text.strip()]
 
 
 def failed_attempts(result: Result) -> list[tuple[int, Attempt]]:

@@ -50,7 +50,7 @@ def _page(case: Case, attempt: Attempt, blocks: list[list[str]]) -> str:
     lines = [f"{phrases.title(case)}: {phrases.verdict(attempt)}"]
     for block in filter(None, blocks):
         lines += ["", *(f"  {line}" for line in block)]
-    return "\n".join(map(escape.one_line, lines))
+    return "\n".join(map(escape.log_line, lines))
 
 
 def _blocks(case: Case, attempt: Attempt) -> tuple[list[list[str]], list[str]]:
@@ -58,17 +58,11 @@ def _blocks(case: Case, attempt: Attempt) -> tuple[list[list[str]], list[str]]:
     evidence = [_table(attempt.failures)]
     if attempt.status is Status.INCONCLUSIVE:
         evidence.append(_table([f for f in attempt.findings if f.verdict is Verdict.UNCHECKED]))
-    if attempt.message.strip() != phrases.cause(attempt):
-        evidence.append(_quote("Message", attempt.message))
-    evidence.append(_quote("Traceback", attempt.traceback))
-    if attempt.status in (Status.CRASH, Status.TIMEOUT, Status.OOM):
-        evidence.append(_quote("Last output", attempt.output_tail))
+    evidence += [_quote(label, text) for label, text in phrases.quotations(attempt)]
 
-    closing = []
-    if attempt.failures:
-        closing.append(f"Errors are relative to float64.{_direction(attempt)}")
-    elif attempt.phase and attempt.status is not Status.PASS:
-        closing.append(f"It stopped in the {attempt.phase} phase.")
+    units = "Errors are relative to float64." if attempt.failures else ""
+    explanation = f"{units} {phrases.fault(attempt)}".strip()
+    closing = [explanation] if explanation else []
     closing += phrases.attempt_remarks(attempt)
     closing.append(_set_up(case, attempt))
     return evidence, closing
@@ -80,7 +74,7 @@ def _table(findings: list[Finding]) -> list[str]:
     rows = [("key", "compiled", "eager", "allowed", "", "")]
     for finding in findings[:_TABLE_ROWS]:
         errors = (finding.error, finding.eager_error, finding.allowed)
-        compiled, eager, allowed = ("-" if e is None else f"{e:.1e}" for e in errors)
+        compiled, eager, allowed = map(phrases.figure, errors)
         ratio = phrases.multiple(finding.ratio) if finding.verdict is Verdict.FAIL else ""
         rows.append((finding.key, compiled, eager, allowed, ratio, phrases.key_remark(finding)))
     lines = columns(rows)
@@ -97,17 +91,6 @@ def _wrapped(keys: list[str]) -> list[str]:
         else:
             lines.append(f"  {key}")
     return lines
-
-
-def _direction(attempt: Attempt) -> str:
-    if attempt.status is not Status.FAIL_ACCURACY:
-        return ""
-    outputs = {finding.verdict for finding in attempt.findings if finding.kind == "output"}
-    if outputs == {Verdict.PASS} and all(f.kind == "gradient" for f in attempt.failures):
-        return " The outputs agree, so the fault is in the backward pass."
-    if Verdict.FAIL in outputs:
-        return " An output is wrong, so the fault is in the forward pass."
-    return ""
 
 
 def _set_up(case: Case, attempt: Attempt) -> str:

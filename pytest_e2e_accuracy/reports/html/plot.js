@@ -1,0 +1,127 @@
+// Every key's error, in model order, against eager's and the limit. Shape tells the series apart.
+
+const PLOT = { height: 270, left: 52, right: 10, top: 20, bottom: 22, lane: 18 };
+
+const MARKS = {
+  circle: (x, y, r) => `M${x - r},${y}a${r},${r} 0 1,0 ${2 * r},0a${r},${r} 0 1,0 ${-2 * r},0`,
+  cross: (x, y, r) => `M${x - r},${y - r}l${2 * r},${2 * r}m0,${-2 * r}l${-2 * r},${2 * r}`,
+  diamond: (x, y, r) => `M${x},${y - r}l${r},${r}l${-r},${r}l${-r},${-r}z`,
+};
+
+// A failure with no figure, such as a missing gradient, is off the scale.
+const plottedError = (key) => key.error ?? (key.verdict === "fail" ? Infinity : null);
+const errorWhen = (verdict) => (key) => (key.verdict === verdict ? plottedError(key) : null);
+
+const SERIES = [
+  { name: "eager", label: "eager", mark: "circle", size: 1.25, value: (key) => key.eager },
+  { name: "pass", label: "compiled", mark: "circle", size: 0.8, value: errorWhen("pass") },
+  { name: "unchecked", label: "unchecked", mark: "diamond", size: 1.6, value: errorWhen("unchecked") },
+  { name: "fail", label: "compiled, failing", mark: "cross", size: 1.3, value: errorWhen("fail") },
+];
+
+function errorScale(keys) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const value of keys.flatMap((key) => [key.error, key.eager, key.allowed])) {
+    if (value > 0 && Number.isFinite(value)) {
+      low = Math.min(low, Math.floor(Math.log10(value)));
+      high = Math.max(high, Math.floor(Math.log10(value)) + 1);
+    }
+  }
+  if (low > high) [low, high] = [-1, 0];
+  const top = PLOT.top + PLOT.lane;
+  const bottom = PLOT.height - PLOT.bottom - PLOT.lane;
+  // Zero and infinity have no place on a log scale, so each gets a lane of its own.
+  const y = (value) => {
+    if (!Number.isFinite(value)) return top - PLOT.lane + 4;
+    if (value <= 0) return bottom + PLOT.lane - 4;
+    return bottom - ((Math.log10(value) - low) / (high - low)) * (bottom - top);
+  };
+  const ticks = [["0", y(0)], ["inf", y(Infinity)]];
+  for (let power = low; power <= high; power += Math.ceil((high - low) / 8)) {
+    ticks.push([`1e${power}`, y(10 ** power)]);
+  }
+  return { y, ticks };
+}
+
+// Labels each stretch of outputs, gradients or buffers that is wide enough for its label.
+function kindLabels(keys, edge) {
+  const starts = [...keys.keys()].filter((at) => keys[at].kind !== keys[at - 1]?.kind);
+  return starts.flatMap((start, number) => {
+    const width = edge(starts[number + 1] ?? keys.length) - edge(start);
+    const label = `${keys[start].kind}s`;
+    const d = `M${edge(start)},2V${PLOT.height - PLOT.bottom}`;
+    const text = svg("text", { x: edge(start) + 4, y: 12 }, label);
+    return [svg("path", { class: "grid", d }), width > 6 * label.length + 4 && text];
+  });
+}
+
+function limitShapes(keys, edge, y) {
+  const steps = keys.flatMap((key, at) => (key.allowed === null ? [] : [[at, y(key.allowed)]]));
+  const line = steps.map(([at, height], number) => {
+    const joined = steps[number - 1]?.[0] === at - 1;
+    return `${joined ? "L" : "M"}${edge(at)},${height}H${edge(at + 1)}`;
+  });
+  const area = steps.map(([at, height]) => `M${edge(at)},${height}H${edge(at + 1)}V${PLOT.top}H${edge(at)}z`);
+  return [
+    svg("path", { class: "too-far", d: area.join("") }),
+    svg("path", { class: "limit", d: line.join("") }),
+  ];
+}
+
+function plotLegend(series) {
+  const sample = (name, d) => svg("svg", { width: 18, height: 12 }, svg("path", { class: name, d }));
+  return html(
+    "p",
+    { class: "legend" },
+    series.map((one) => html("span", {}, sample(one.name, MARKS[one.mark](9, 6, 3.4 * one.size)), one.label)),
+    html("span", {}, sample("limit", "M0,6H18"), "limit"),
+    html("span", { class: "quiet" }, "error relative to float64"),
+  );
+}
+
+function plotKeys(keys, width) {
+  const { y, ticks } = errorScale(keys);
+  const step = (width - PLOT.left - PLOT.right) / keys.length;
+  const edge = (at) => PLOT.left + at * step;
+  const radius = Math.max(1.3, Math.min(3.4, step / 2.4));
+  const floor = PLOT.height - PLOT.bottom;
+  const present = SERIES.filter((series) => keys.some((key) => series.value(key) !== null));
+  const marks = present.map(({ name, mark, size, value }) => {
+    // One failing key among thousands must still catch the eye.
+    const r = size * (name === "fail" ? Math.max(radius, 2.6) : radius);
+    const d = keys.map((key, at) => (value(key) === null ? "" : MARKS[mark](edge(at + 0.5), y(value(key)), r)));
+    return svg("path", { class: name, d: d.join("") });
+  });
+
+  const cursor = svg("path", { class: "cursor" });
+  const readout = html("p", { class: "readout" });
+  let current;
+  const point = (at) => {
+    current = Math.max(0, Math.min(keys.length - 1, at));
+    const key = keys[current];
+    cursor.setAttribute("d", `M${edge(current + 0.5)},${PLOT.top}V${floor}`);
+    const figures = `compiled ${figure(key.error)}, eager ${figure(key.eager)}, limit ${figure(key.allowed)}`;
+    replaceContent(readout, html("b", {}, key.name), html("br"), `${key.verdict}: ${figures}`);
+  };
+  const pointermove = (event) => {
+    const box = event.currentTarget.getBoundingClientRect();
+    point(Math.floor((((event.clientX - box.left) * width) / box.width - PLOT.left) / step));
+  };
+  const keydown = (event) => point(current + ({ ArrowLeft: -1, ArrowRight: 1 }[event.key] ?? 0));
+
+  const label = `The errors of ${keys.length} keys, which the table below also gives`;
+  const picture = svg(
+    "svg",
+    { class: "plot", viewBox: `0 0 ${width} ${PLOT.height}`, role: "img", "aria-label": label, tabindex: 0, pointermove, keydown },
+    ticks.flatMap(([text, height]) => [
+      svg("path", { class: "grid", d: `M${PLOT.left},${height}H${width - PLOT.right}` }),
+      svg("text", { x: PLOT.left - 6, y: height + 4, "text-anchor": "end" }, text),
+    ]),
+    kindLabels(keys, edge),
+    limitShapes(keys, edge, y),
+    svg("text", { x: (width + PLOT.left) / 2, y: PLOT.height - 5, "text-anchor": "middle" }, "keys, in model order"),
+    cursor,
+    marks,
+  );
+  return { node: html("figure", {}, plotLegend(present), picture, readout), point };
+}
