@@ -1,0 +1,213 @@
+"""The check from end to end: build, run eagerly, run compiled, judge."""
+
+from __future__ import annotations
+
+import importlib
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy
+import psutil
+import torch
+from torch import Tensor, nn
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.check import backends, devices, sizing, torch_internals
+from pytest_e2e_accuracy.check.compiling import CompiledRun, Compiler
+from pytest_e2e_accuracy.check.failures import failed_attempt
+from pytest_e2e_accuracy.check.judge import Judgement, judge
+from pytest_e2e_accuracy.check.step import Observation, seed_everything
+from pytest_e2e_accuracy.check.subject import Subject
+from pytest_e2e_accuracy.check.tensors import named_tensors
+from pytest_e2e_accuracy.check.verdict import Rule
+from pytest_e2e_accuracy.check.yardsticks import Yardsticks
+from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.suites.workload import Footprint, Inputs, Workload
+
+
+@dataclass
+class Inspection:
+    """The tensors of a failed check, by key, for a debugger."""
+
+    compiled: dict[str, Tensor] = field(default_factory=dict)
+    eager: dict[str, Tensor] = field(default_factory=dict)
+    reference: dict[str, Tensor] = field(default_factory=dict)
+    module: nn.Module | None = None
+    inputs: Inputs = ()
+    error: BaseException | None = None
+
+
+def check_case(case: Case, host: Host, inspection: Inspection | None = None) -> Attempt:
+    return Check(case, host, inspection).attempt()
+
+
+def check_module(module: nn.Module, inputs: Inputs | Tensor, case: Case) -> Attempt:
+    workload = Workload(module, (inputs,) if isinstance(inputs, Tensor) else inputs)
+    return Check(case, Host(), workload=workload).attempt()
+
+
+@dataclass
+class Check:
+    """One attempt at a case. A subclass can change how it is compiled."""
+
+    case: Case
+    host: Host
+    inspection: Inspection | None = None
+    workload: Workload | None = None
+    """Takes the place of the suite's."""
+    subject: Subject | None = field(default=None, init=False)
+    _phase: str = field(default="build", init=False)
+    _timings: Counter[str] = field(default_factory=Counter, init=False)
+    _counts: dict[str, int] = field(default_factory=dict, init=False)
+    _card_peak: int = field(default=0, init=False)
+
+    def attempt(self) -> Attempt:
+        try:
+            with _steady_torch():
+                attempt = self._run()
+        except Exception as error:
+            if self.inspection is not None:
+                self.inspection.error = error
+            attempt = failed_attempt(error, self._phase)
+        return self._with_particulars(attempt)
+
+    def compiler(self) -> Compiler:
+        backend = backends.resolve_backend(self.case.backend)
+        return Compiler(backend, backends.parse_options(self.case.options), self.host.evidence)
+
+    def _run(self) -> Attempt:
+        plan, subject = self._build()
+        with self._timed("eager"):
+            subject.rehearse()
+        with self._timed("compiled"), self.compiler().fresh() as compiler:
+            compiled = compiler.run(subject)
+        self._counts = compiled.counts
+        self._release("compile", subject.device)
+        if not compiled.counts["graphs"]:
+            return Attempt(Status.NOT_COMPILED, "torch.compile captured no graph", phase="compiled")
+        self._reserve("judge", plan.host_bytes, plan.judge_card_bytes)
+        with self._timed("reference"):
+            yardsticks = [Yardsticks(subject, compiled.tapes, n) for n in range(len(subject.steps))]
+            rule = Rule(subject.precision.unit, self.case.tolerance)
+            judgement = judge(compiled.observations, yardsticks, rule)
+        self._release("judge", subject.device)
+        status, message = judgement.status()
+        if self.inspection is not None and status is not Status.PASS:
+            _fill(self.inspection, compiled, yardsticks, judgement)
+        return Attempt(status, message, tuple(judgement.findings.values()))
+
+    def _build(self) -> tuple[sizing.Plan, Subject]:
+        host = self.host
+        with self._timed("build"):
+            backends.import_modules(self.case.imports)
+            device = devices.resolve_device(self.case.device)
+            device = devices.claim_card(device, host.card, host.card_memory)
+            reference = devices.resolve_reference_device(self.case.reference_device, device)
+            build, footprint = self._builder()
+            card_memory = host.card_memory or max(devices.card_memories(device).values(), default=0)
+            host_memory = host.host_memory or psutil.virtual_memory().total
+            case = replace(self.case, device=str(device))
+            plan = sizing.plan_case(case, footprint, device, reference, card_memory, host_memory)
+            self.case = case = replace(case, size=plan.size)
+        self._reserve("compile", plan.host_bytes, plan.compile_card_bytes)
+        with self._timed("build"):
+            seed_everything(case.seed)
+            subject = self.subject = Subject.of(build(case), case, device, plan.reference_device)
+        subject.notes += [plan.note] if plan.note else []
+        if self.inspection is not None:
+            self.inspection.module, self.inspection.inputs = subject.module, subject.steps[0].inputs
+        return plan, subject
+
+    def _builder(self) -> tuple[Callable[[Case], Workload], Callable[[Case], Footprint] | None]:
+        if (workload := self.workload) is not None:
+            return lambda case: workload, None
+        builder = importlib.import_module(self.case.builder)
+        return builder.build, getattr(builder, "footprint", None)
+
+    def _reserve(self, stage: str, host_bytes: int, card_bytes: int) -> None:
+        cores = self.host.reserve(stage, host_bytes, card_bytes)
+        if cores is not None:
+            torch.set_num_threads(cores)
+            torch_internals.set_compile_threads(cores)
+
+    def _release(self, stage: str, device: torch.device) -> None:
+        peak = devices.vacate_card(device)
+        self._card_peak = max(self._card_peak, peak)
+        self.host.release(stage, peak)
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        self._phase = phase
+        self.host.enter_phase(phase, self._size())
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._timings[phase] += time.perf_counter() - start  # type: ignore[assignment]
+
+    def _size(self) -> str:
+        return "" if self.case.size == "auto" else self.case.size
+
+    def _with_particulars(self, attempt: Attempt) -> Attempt:
+        attempt = replace(
+            attempt,
+            seed=self.case.seed,
+            size=self._size(),
+            compilation=self._counts,
+            timings={phase: round(seconds, 3) for phase, seconds in self._timings.items()},
+            peak_memory={"card": self._card_peak},
+        )
+        if (subject := self.subject) is None:
+            return attempt
+        shapes = (tensor.shape for _, tensor in named_tensors(subject.steps[0].inputs))
+        dropouts = {f"{rate}_dropouts": count for rate, count in subject.dropouts.items()}
+        return replace(
+            attempt,
+            reference_device=subject.reference_device.type,
+            batch_size=next((shape[0] for shape in shapes if shape), None),
+            notes=tuple(subject.notes),
+            compilation={**self._counts, **dropouts},
+            dropout=next((r for r in ("live", "vanishing") if subject.dropouts[r]), "none"),
+            attention={r: sorted(k) for r, k in subject.attention.items() if r != "rounded"},
+        )
+
+
+@contextmanager
+def _steady_torch() -> Iterator[None]:
+    """Turns TF32 off, and afterwards restores that and the random generators that the check seeds."""
+    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn, torch.backends.mkldnn]
+    previous = [switch.allow_tf32 for switch in switches]
+    enabled = [switch for switch, was_on in zip(switches, previous, strict=True) if was_on]
+    for switch in enabled:
+        switch.allow_tf32 = False
+    try:
+        yield
+    finally:
+        for switch in enabled:
+            switch.allow_tf32 = True
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _fill(
+    inspection: Inspection,
+    compiled: CompiledRun,
+    yardsticks: list[Yardsticks],
+    judgement: Judgement,
+) -> None:
+    def values(observation: Observation) -> dict[str, Tensor]:
+        return {key: seen.value.cpu() for key, seen in observation.items()}
+
+    worst = max(judgement.findings.values(), key=lambda finding: finding.ratio, default=None)
+    runs = yardsticks[worst.call - 1 if worst else 0]
+    inspection.inputs = runs.subject.steps[runs.call].inputs
+    inspection.compiled = values(compiled.observations[runs.call])
+    inspection.eager, inspection.reference = values(runs.eager()), values(runs.reference())

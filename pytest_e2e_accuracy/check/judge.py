@@ -1,0 +1,132 @@
+"""Judges every key of a compiled run, with a second look at the suspects only."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from pytest_e2e_accuracy.check.comparison import REFERENCE_NOT_FINITE, Suspect, compare
+from pytest_e2e_accuracy.check.step import Observation, unchanged
+from pytest_e2e_accuracy.check.tensors import named_tensors
+from pytest_e2e_accuracy.check.verdict import Rule
+from pytest_e2e_accuracy.check.yardsticks import Yardsticks
+from pytest_e2e_accuracy.result import Finding, Status, Verdict
+
+SAMPLES = 16
+_SEVERITY = {Verdict.PASS: 0, Verdict.UNCHECKED: 1, Verdict.FAIL: 2}
+
+
+@dataclass
+class Judgement:
+    findings: dict[str, Finding] = field(default_factory=dict)
+    unstable: list[str] = field(default_factory=list)
+    """Keys on which two eager runs differ."""
+    computed: set[str] = field(default_factory=set)
+    """All keys but the buffers that no run changes, which pass however little was checked."""
+
+    def add(self, finding: Finding) -> None:
+        """Each key keeps the worse of its calls."""
+        calls = [self.findings.get(finding.key, finding), finding]
+        self.findings[finding.key] = max(calls, key=lambda f: (_SEVERITY[f.verdict], f.ratio))
+
+    def keys(self, verdict: Verdict) -> list[str]:
+        return [key for key, finding in self.findings.items() if finding.verdict is verdict]
+
+    def status(self) -> tuple[Status, str]:
+        if self.unstable:
+            return Status.EAGER_TWO_RUNS_DIFFER, f"two eager runs differ on {_some(self.unstable)}"
+        if self.keys(Verdict.FAIL):
+            return Status.FAIL_ACCURACY, ""
+        unchecked = self.keys(Verdict.UNCHECKED)
+        if not_finite := [k for k in unchecked if self.findings[k].note == REFERENCE_NOT_FINITE]:
+            return Status.INCONCLUSIVE, f"{REFERENCE_NOT_FINITE} in {_some(not_finite)}"
+        if not self.computed:
+            return Status.INCONCLUSIVE, "the model returns and changes nothing that can be checked"
+        if 2 * len(unchecked) > len(self.computed):
+            share = f"{len(unchecked)} of {len(self.computed)} keys could not be checked"
+            return (
+                Status.INCONCLUSIVE,
+                f"{share}; {unchecked[0]}: {self.findings[unchecked[0]].note}",
+            )
+        return Status.PASS, ""
+
+
+def judge(
+    compiled: Sequence[Observation], yardsticks: Sequence[Yardsticks], rule: Rule
+) -> Judgement:
+    judgement = Judgement()
+    for observation, runs in zip(compiled, yardsticks, strict=True):
+        _judge_call(observation, runs, rule, judgement, settled=judgement.keys(Verdict.FAIL))
+    return judgement
+
+
+def _judge_call(
+    compiled: Observation,
+    runs: Yardsticks,
+    rule: Rule,
+    judgement: Judgement,
+    settled: Collection[str],
+) -> None:
+    subject = runs.subject
+    # A run reports an input or a parameter only if it has changed it.
+    initial = dict(named_tensors(subject.steps[runs.call].inputs, "input"))
+    initial.update(subject.module.named_parameters())
+    buffers = dict(subject.module.named_buffers())
+
+    def value(observation: Observation, key: str) -> Tensor | None:
+        if key in observation:
+            return observation[key].value
+        return (
+            initial[key].detach()
+            if kinds[key] in ("input", "parameter") and key in initial
+            else None
+        )
+
+    reference = runs.reference()
+    eager = runs.eager()
+    kinds = {key: seen.kind for run in (eager, reference, compiled) for key, seen in run.items()}
+    outcomes: dict[str, Finding | Suspect] = {}
+    for key, kind in kinds.items():
+        if key in settled:
+            continue
+        values = [value(run, key) for run in (compiled, eager, reference)]
+        outcomes[key] = compare(key, kind, *values, rule)  # type: ignore[call-arg, arg-type]
+        if key not in buffers or values[2] is None or not unchanged(values[2], buffers[key]):
+            judgement.computed.add(key)
+    # The card holds only the suspects' references while the model runs again.
+    reference, eager, values = {}, {}, []
+
+    suspects = {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}
+    pending = dict(suspects)
+    for sample in range(SAMPLES):
+        if not pending:
+            break
+        observation = runs.rounded(sample)
+        for key, suspect in pending.items():
+            suspect.add_sample(value(observation, key) if observation else None)
+        del observation
+        pending = {key: s for key, s in pending.items() if not _is_final(s.finding())}
+    doubted = {key: s for key, s in suspects.items() if s.finding().verdict is not Verdict.PASS}
+    if doubted:
+        again = runs.eager_again()
+        judgement.unstable += [k for k, s in doubted.items() if s.eager_differs(value(again, k))]
+    for outcome in outcomes.values():
+        finding = outcome if isinstance(outcome, Finding) else outcome.finding()
+        judgement.add(replace(finding, call=runs.call + 1))
+
+
+def _is_final(finding: Finding) -> bool:
+    """Whether more samples, which only widen the bound, could still help."""
+    if finding.error is None or finding.error == float("inf"):
+        return True
+    return finding.verdict is Verdict.PASS or (
+        finding.verdict is Verdict.UNCHECKED and finding.ratio <= 1
+    )
+
+
+def _some(keys: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(keys))
+    more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
+    return ", ".join(distinct[:3]) + more

@@ -1,0 +1,115 @@
+"""Runs a model with clean arithmetic and random rounding, to sample what rounding can do to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_e2e_accuracy.check.precision import Precision
+from pytest_e2e_accuracy.check.torch_internals import (
+    OperatorMode,
+    is_mutating,
+    map_leaves,
+    operator_name,
+)
+
+# The noise is this many times true rounding, so that a ReLU or a router that true rounding can flip
+# is flipped in some of a few samples.
+AMPLIFICATION = 2.5
+# Uniform noise of this reach, with the rounding that follows it, has that spread.
+_REACH_IN_EPS = 0.85
+
+
+class RandomRounding(OperatorMode):
+    """Redoes each operator in the next wider dtype, and rounds the result with noise.
+
+    Only results in the case's compute dtype are touched, so what a model keeps in float32 stays
+    as accurate as it is. A result that needs no rounding gets no noise, which keeps masks,
+    copies and maxima exact.
+    """
+
+    def __init__(self, precision: Precision, seed: int) -> None:
+        super().__init__()
+        self._narrow = precision.compute
+        self._wide = torch.float64 if self._narrow == torch.float32 else torch.float32
+        self._reach = _REACH_IN_EPS * torch.finfo(self._narrow).eps
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not _computes(operator, args):
+            return operator(*args, **kwargs)
+        if is_mutating(operator):
+            precise = self._precisely(operator, args, kwargs)
+            result = operator(*args, **kwargs)
+        else:
+            result = operator(*args, **kwargs)
+            if not any(map(self._is_rounded, _as_list(result))):
+                return result
+            precise = self._precisely(operator, args, kwargs)
+        outputs = _as_list(result)
+        for output, exact in zip(outputs, precise or [None] * len(outputs), strict=True):
+            if self._is_rounded(output):
+                self._round_into(output, exact)
+        return result
+
+    def _is_rounded(self, value: object) -> bool:
+        return (
+            isinstance(value, Tensor)
+            and value.dtype == self._narrow
+            and value.layout == torch.strided
+            and value.numel() > 0
+        )
+
+    def _precisely(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def widen(value: Any) -> Any:
+            # Always a copy: batch norm updates its statistics without saying so.
+            if isinstance(value, Tensor) and (value.is_floating_point() or is_mutating(operator)):
+                dtype = self._wide if value.dtype == self._narrow else value.dtype
+                return value.to(dtype, copy=True)
+            return self._wide if value is self._narrow else value
+
+        wide_args, wide_kwargs = map_leaves(widen, (args, kwargs))
+        try:
+            return _as_list(operator(*wide_args, **wide_kwargs))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Some kernels, such as flash attention, exist in few dtypes.
+            return None
+
+    def _round_into(self, output: Tensor, exact: Tensor | None) -> None:
+        if any(s == 0 and n > 1 for s, n in zip(output.stride(), output.shape, strict=True)):
+            return  # Expanded, so not writable.
+        value = output.to(self._wide) if exact is None else exact
+        if output.device not in self._generators:
+            self._generators[output.device] = torch.Generator(output.device).manual_seed(self._seed)
+        generator = self._generators[output.device]
+        noise = torch.empty_like(value).uniform_(-self._reach, self._reach, generator=generator)
+        noise.mul_(value)
+        if self._narrow == torch.float32:
+            # Here running sums are no wider than results, so their error is rounding too.
+            spread = torch.empty_like(value).normal_(0, AMPLIFICATION, generator=generator)
+            noise.addcmul_(spread, output - value)
+        noisy = noise.add_(value).to(self._narrow)
+        nearest = value.to(self._narrow)
+        keep = ~noisy.isfinite() if exact is None else ~noisy.isfinite() | (nearest == value)
+        output.copy_(torch.where(keep, nearest, noisy))
+
+
+def _computes(operator: Any, args: tuple[Any, ...]) -> bool:
+    """False for operators that only allocate, alias or draw."""
+    name = operator_name(operator)
+    return not (
+        operator.is_view
+        or torch.Tag.inplace_view in operator.tags
+        or name in ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
+        or "empty" in name
+        or (torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name)
+        or not any(isinstance(argument, Tensor | list | tuple) for argument in args)
+    )
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]

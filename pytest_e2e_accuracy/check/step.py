@@ -1,0 +1,159 @@
+"""One call of a model, forward and backward, and everything that can be observed of it."""
+
+from __future__ import annotations
+
+import math
+import random
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from pytest_e2e_accuracy.check.precision import Precision
+from pytest_e2e_accuracy.check.tensors import convert, map_tensors, named_tensors, named_values
+from pytest_e2e_accuracy.suites.workload import Inputs
+
+
+class Observed(NamedTuple):
+    kind: str
+    value: Tensor
+
+
+Observation = dict[str, Observed]
+
+
+@dataclass
+class Step:
+    """A set of inputs, and all else that must be equal in each run of them."""
+
+    inputs: Inputs
+    training: bool
+    seed: int
+    input_gradients: bool = True
+    gradient_scale: float = 1.0
+    _signs: dict[tuple[str, torch.Size], Tensor] = field(default_factory=dict, repr=False)
+
+    def cotangent(self, key: str, output: Tensor) -> Tensor:
+        """Dense, so that every element counts; small whole numbers times a power of two."""
+        if output.numel() == 1:
+            return torch.full_like(output, self.gradient_scale)
+        if (key, output.shape) not in self._signs:
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed}{key}".encode()))
+            draws = torch.randint(8, output.shape, generator=generator, dtype=torch.int8)
+            self._signs[key, output.shape] = draws.mul_(2).sub_(7)
+        scale = self.gradient_scale * 2.0 ** -round(math.log2(max(output.numel(), 1)) / 2 + 2)
+        return self._signs[key, output.shape].to(output.device).to(output.dtype).mul_(scale)
+
+
+@dataclass
+class Instance:
+    """A private copy of the model, on a device and in a precision."""
+
+    module: nn.Module
+    original: nn.Module
+    """What `module` was copied from, to tell which parameters a call has changed."""
+    device: torch.device
+    precision: Precision
+    forward: Callable[..., Any] | None = None
+    """Stands in for `module`, as its compiled form does."""
+
+    def run(
+        self,
+        step: Step,
+        around_forward: AbstractContextManager[Any] | None = None,
+        *,
+        backward: bool = True,
+    ) -> Observation:
+        """The result's tensors are the live ones: copy them before the next call."""
+        self.module.train(step.training)
+        self.module.zero_grad(set_to_none=True)
+        leaves = map_tensors(lambda tensor: self._leaf(tensor, step), step.inputs)
+        # A model may change an input in place, which autograd forbids for a leaf.
+        inputs = map_tensors(_attached_copy, leaves)
+        seed_everything(step.seed)
+        with torch.set_grad_enabled(step.training):
+            with self._autocast(), around_forward or nullcontext():
+                model = self.module if self.forward is None else self.forward
+                returned = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+            outputs = _named_outputs(returned)
+            roots = {key: output for key, output in outputs.items() if output.requires_grad}
+            if step.training and backward and roots:
+                cotangents = [step.cotangent(key, output) for key, output in roots.items()]
+                torch.autograd.backward(list(roots.values()), cotangents)
+        observation: Observation = {}
+        for key, kind, tensor in self._observables(step, outputs, leaves, inputs):
+            unique = f"{kind}:{key}" if key in observation else key
+            observation[unique] = Observed(kind, _dense(tensor.detach()))
+        return observation
+
+    def _leaf(self, tensor: Tensor, step: Step) -> Tensor:
+        leaf = convert(tensor, self.device, self.precision.storage)
+        wanted = step.training and step.input_gradients and leaf.is_floating_point()
+        return leaf.requires_grad_(wanted)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        dtype = self.precision.autocast
+        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+
+    def _observables(
+        self, step: Step, outputs: Mapping[str, Tensor], leaves: Inputs, inputs: Inputs
+    ) -> Iterator[tuple[str, str, Tensor]]:
+        for key, output in outputs.items():
+            yield key, "output", output
+        for key, leaf in (*named_tensors(leaves, "input"), *self.module.named_parameters()):
+            if leaf.grad is not None:
+                yield f"{key}.grad", "gradient", leaf.grad
+        for key, buffer in self.module.named_buffers():
+            yield key, "buffer", buffer
+        for kind, before, after in (
+            ("input", named_tensors(step.inputs, "input"), named_tensors(inputs, "input")),
+            ("parameter", self.original.named_parameters(), self.module.named_parameters()),
+        ):
+            originals = dict(before)
+            for key, tensor in after:
+                if key not in originals or not unchanged(tensor, originals[key]):
+                    yield key, kind, tensor
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+
+
+def unchanged(tensor: Tensor, original: Tensor) -> bool:
+    now, before = _dense(tensor.detach()), _dense(original.detach().to(tensor.device))
+    before = before.to(now.dtype)
+    if now.shape != before.shape:
+        return False
+    return torch.equal(now, before) or bool(((now == before) | now.isnan() & before.isnan()).all())
+
+
+def _attached_copy(leaf: Tensor) -> Tensor:
+    if not leaf.requires_grad:
+        return leaf
+    return convert(leaf, leaf.device, None).copy_(leaf) if leaf.layout == torch.strided else leaf
+
+
+def _named_outputs(returned: object) -> dict[str, Tensor]:
+    has_names = isinstance(returned, Mapping) or not isinstance(returned, Tensor | list | tuple)
+    prefix = "" if has_names or hasattr(returned, "_fields") else "output"
+    return {
+        key or "output": value if isinstance(value, Tensor) else _number(value)
+        for key, value in named_values(returned, prefix)
+    }
+
+
+def _number(value: bool | int | float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -1,0 +1,151 @@
+"""A model made ready for checking, and its uncompiled runs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.check.devices import CPU
+from pytest_e2e_accuracy.check.precision import PRECISIONS, Precision
+from pytest_e2e_accuracy.check.step import Instance, Observation, Step
+from pytest_e2e_accuracy.check.tape import Player, Recorder, Tape
+from pytest_e2e_accuracy.check.tensors import convert, copy_module, map_tensors
+from pytest_e2e_accuracy.suites.workload import Workload
+
+_FLOAT16_FIRST_SCALE = 64.0
+_FLOAT16_SCALES = (2.0**-6, 2.0**13)
+_FLOAT16_PEAKS = (1.0, 2.0**13)
+
+
+@dataclass
+class Subject:
+    module: nn.Module
+    """On the host, already rounded to the case's dtype. Every run gets its own copy."""
+    steps: list[Step]
+    precision: Precision
+    device: torch.device
+    reference_device: torch.device
+    random_operators: set[str] = field(default_factory=set)
+    attention: dict[str, set[str]] = field(default_factory=dict)
+    """The fused attention kernels that each kind of run used."""
+    dropouts: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, workload: Workload, case: Case, device: torch.device, reference_device: torch.device
+    ) -> Subject:
+        precision = PRECISIONS[case.dtype]
+        second = workload.second_inputs
+        if second is None:
+            second = map_tensors(_other_values, workload.inputs)
+        steps = [
+            Step(
+                map_tensors(lambda tensor: convert(tensor, CPU, precision.storage), inputs),
+                case.training,
+                seed=case.seed * 1000 + index,
+            )
+            for index, inputs in enumerate((workload.inputs, second))
+        ]
+        module = copy_module(workload.module, CPU, precision.storage)
+        return cls(module, steps, precision, device, reference_device)
+
+    def instance(
+        self, precision: Precision | None = None, device: torch.device | None = None
+    ) -> Instance:
+        precision, device = precision or self.precision, device or self.device
+        return Instance(
+            copy_module(self.module, device, precision.storage), self.module, device, precision
+        )
+
+    def rehearse(self) -> None:
+        """Run eagerly, before any compiler can be blamed, and fit the steps to the model."""
+        first, second = self.steps
+        try:
+            self._fit(first)
+        except RuntimeError as error:
+            if not first.training or not re.search(
+                "differentiable|derivative|requires_grad", str(error)
+            ):
+                raise
+            # A float input may be a mask, a weight or a target, which has no derivative.
+            first.input_gradients = second.input_gradients = False
+            self._fit(first)
+            self.notes.append("The inputs' gradients are not checked: eager cannot compute them.")
+        try:
+            self._fit(second)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            second.inputs, second.gradient_scale = first.inputs, first.gradient_scale
+            self.notes.append("The second call repeats the first's inputs: eager refuses others.")
+
+    def observe(
+        self,
+        call: int,
+        tapes: Sequence[Tape],
+        role: str,
+        instance: Instance,
+        arithmetic: AbstractContextManager[Any] | None = None,
+    ) -> Observation:
+        """Run up to `call`, counted from 0, with the compiled run's random numbers."""
+        with arithmetic or nullcontext():
+            for index in range(call + 1):
+                observation: Observation = {}  # Frees the last call's tensors first.
+                with Player(tapes[index]) as player:
+                    dropout = player.forward_context(has_dropout=bool(self.random_operators))
+                    observation = instance.run(self.steps[index], dropout, backward=index == call)
+                player.finish()
+        self.attention.setdefault(role, set()).update(player.attention_kernels)
+        self.dropouts = player.dropouts
+        return observation
+
+    def _fit(self, step: Step) -> None:
+        """Scale float16 gradients clear of underflow and overflow, as a gradient scaler would."""
+        is_scaled = step.training and self.precision.compute == torch.float16
+        step.gradient_scale = _FLOAT16_FIRST_SCALE if is_scaled else 1.0
+        tried = set()
+        while step.gradient_scale not in tried:
+            tried.add(step.gradient_scale)
+            recorder = Recorder()
+            peak = _gradient_peak(self.instance().run(step, recorder))
+            self.random_operators |= recorder.operators
+            if is_scaled and (scale := _better_scale(step.gradient_scale, peak)) is not None:
+                step.gradient_scale = min(scale, step.gradient_scale) if scale in tried else scale
+
+
+def _gradient_peak(observation: Observation) -> float:
+    gradients = [
+        value for kind, value in observation.values() if kind == "gradient" and value.numel()
+    ]
+    peaks = [gradient.abs().max().float().cpu() for gradient in gradients]
+    return float(torch.stack(peaks).max()) if peaks else 0.0
+
+
+def _better_scale(scale: float, peak: float) -> float | None:
+    if not peak <= _FLOAT16_PEAKS[1]:
+        return max(scale / 16, _FLOAT16_SCALES[0])
+    if 0 < peak < _FLOAT16_PEAKS[0]:
+        return min(scale * 2.0 ** math.ceil(math.log2(16 / peak)), _FLOAT16_SCALES[1])
+    return None
+
+
+def _other_values(tensor: Tensor) -> Tensor:
+    """New values that stay where the old ones were valid: signs, ranges, masks and indices."""
+    other = convert(tensor, tensor.device, None)
+    if other.layout != torch.strided:
+        return other
+    if other.is_floating_point() and not torch.equal(other, other.round()):
+        return other.mul_(0.8125)
+    if other.ndim >= 2:
+        return other.copy_(other.roll(1, dims=0 if len(other) > 1 else -1))
+    return other

@@ -1,0 +1,161 @@
+"""The rule: is the compiled run further from float64 than rounding explains? Figures only."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from pytest_e2e_accuracy.check.measure import Distance
+from pytest_e2e_accuracy.check.precision import FLOAT64
+from pytest_e2e_accuracy.result import Finding, Verdict
+
+EAGER_FACTOR = 4.0
+"""First look: times eager's error, or one unit of rounding if that is more."""
+SAMPLE_FACTOR = 1.5
+"""Second look: times the largest error among runs with amplified, random rounding."""
+LOOSE_UNITS = 8.0
+"""Eager is no yardstick for a key where its error is above this."""
+COARSEST_BOUND = 0.5
+"""A bound above this share of the key itself checks nothing."""
+SHARED_FAULT_FACTOR = 2.0
+"""Up to this many times a poor eager's error, the compiler cannot be told from eager's kernels."""
+
+
+@dataclass
+class Evidence:
+    """All the figures of one floating-point key."""
+
+    key: str
+    kind: str
+    size: Distance
+    """Of the reference."""
+    compiled: Distance
+    eager: Distance
+    from_eager: Distance | None = None
+    """The compiled run's distance from eager; measured for suspects."""
+    samples: list[Distance] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Rule:
+    unit: float
+    tolerance: float = 1.0
+
+    def first_look(self, evidence: Evidence) -> Finding | None:
+        """A pass, or None for a suspect."""
+        bound = self._floor(evidence) if self._is_loose(evidence) else self._eager_bound(evidence)
+        if not _within(evidence.compiled, bound):
+            return None
+        return self._finding(evidence, Verdict.PASS, bound, second_look=False)
+
+    def second_look(self, evidence: Evidence) -> Finding:
+        """More samples can only widen the bound, so only a failure needs them all."""
+        compiled, eager, loose = evidence.compiled, evidence.eager, self._is_loose(evidence)
+        bound = self._rounding_bound(evidence)
+        cancels = self._cancels(evidence)
+        resolves = cancels or bound.tensor <= self.tolerance * COARSEST_BOUND * evidence.size.tensor
+
+        def conclude(verdict: Verdict, note: str) -> Finding:
+            return self._finding(evidence, verdict, bound, note)
+
+        if math.isinf(compiled.tensor):
+            if math.isinf(eager.tensor):
+                return conclude(Verdict.UNCHECKED, "NaN or infinity, in eager too")
+            return conclude(Verdict.FAIL, "NaN or infinity")
+        if _within(compiled, bound):
+            if not resolves:
+                return conclude(Verdict.UNCHECKED, "rounding alone swamps it")
+            return conclude(
+                Verdict.PASS, "cancels to zero" if cancels else "within sampled rounding"
+            )
+        if loose and math.isinf(eager.tensor) and not evidence.samples:
+            return conclude(Verdict.UNCHECKED, "eager overflows, so there is no yardstick")
+        if loose and math.isfinite(eager.tensor):
+            usable = cancels or eager.tensor <= COARSEST_BOUND * evidence.size.tensor
+            if resolves and usable and evidence.from_eager and _within(evidence.from_eager, bound):
+                return conclude(Verdict.PASS, "has eager's own error")
+            shared = _times(SHARED_FAULT_FACTOR * self.tolerance, _steadied(eager))
+            if _within(compiled, _larger(bound, shared)):
+                return conclude(Verdict.UNCHECKED, "eager is as far off")
+        return conclude(Verdict.FAIL, "")
+
+    def eager_runs_differ(self, evidence: Evidence, between: Distance) -> bool:
+        widest = self.tolerance * EAGER_FACTOR * LOOSE_UNITS * self.unit * evidence.size.tensor
+        # Each of the two runs may be off by the bound, in opposite directions.
+        allowed = max(2 * self._rounding_bound(evidence).tensor, widest)
+        return math.isfinite(evidence.eager.tensor) and not between.tensor <= allowed
+
+    def _is_loose(self, evidence: Evidence) -> bool:
+        return not evidence.eager.tensor <= LOOSE_UNITS * self.unit * evidence.size.tensor
+
+    def _cancels(self, evidence: Evidence) -> bool:
+        """Zero in exact arithmetic: the reference is no more than float64's own noise."""
+        noise = max((sample.tensor for sample in evidence.samples), default=0.0)
+        return evidence.size.tensor <= 100 * noise * FLOAT64.unit / self.unit
+
+    def _floor(self, evidence: Evidence) -> Distance:
+        return _times(self.tolerance * EAGER_FACTOR * self.unit, evidence.size)
+
+    def _eager_bound(self, evidence: Evidence) -> Distance:
+        from_eager = _times(self.tolerance * EAGER_FACTOR, _steadied(evidence.eager))
+        return _larger(self._floor(evidence), from_eager)
+
+    def _rounding_bound(self, evidence: Evidence) -> Distance:
+        first = self._floor(evidence) if self._is_loose(evidence) else self._eager_bound(evidence)
+        factor = self.tolerance * SAMPLE_FACTOR
+        return _larger(first, *(_times(factor, _steadied(sample)) for sample in evidence.samples))
+
+    def _finding(
+        self,
+        evidence: Evidence,
+        verdict: Verdict,
+        bound: Distance,
+        note: str = "",
+        second_look: bool = True,
+    ) -> Finding:
+        # The whole tensor is the easiest to read, so another scope shows only if it alone fails.
+        scope = 0
+        if verdict is Verdict.FAIL and evidence.compiled.tensor <= bound.tensor:
+            ratios = [
+                _divide(error, limit) for error, limit in zip(evidence.compiled, bound, strict=True)
+            ]
+            scope = ratios.index(max(ratios))
+        size = evidence.size
+        if self._cancels(evidence):
+            # Relative to the terms that cancel, or absolute where there are none.
+            size = Distance(
+                *(limit / (self.tolerance * EAGER_FACTOR * self.unit) or 1.0 for limit in bound)
+            )
+        return Finding(
+            evidence.key,
+            evidence.kind,
+            verdict,
+            error=_divide(evidence.compiled[scope], size[scope]),
+            eager_error=_divide(evidence.eager[scope], size[scope]),
+            allowed=_divide(bound[scope], size[scope]),
+            resolution=None if verdict is Verdict.UNCHECKED else _divide(bound.tensor, size.tensor),
+            scope=Distance._fields[scope],
+            second_look=second_look,
+            note=note,
+        )
+
+
+def _steadied(noise: Distance) -> Distance:
+    """One run's error along the reference is a single number, which can be small by luck."""
+    return noise._replace(scale=max(noise.scale, noise.tensor / 4))
+
+
+def _within(error: Distance, bound: Distance) -> bool:
+    return all(math.isfinite(e) and e <= limit for e, limit in zip(error, bound, strict=True))
+
+
+def _times(factor: float, distance: Distance) -> Distance:
+    return Distance(*(factor * part for part in distance))
+
+
+def _larger(*distances: Distance) -> Distance:
+    return Distance(*(max(parts) for parts in zip(*distances, strict=True)))
+
+
+def _divide(part: float, whole: float) -> float:
+    return part / whole if whole else math.inf if part else 0.0

@@ -1,0 +1,65 @@
+"""The runs that one compiled call is judged against, each made when it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from pytest_e2e_accuracy.check.devices import CPU
+from pytest_e2e_accuracy.check.float64 import everything_in_float64
+from pytest_e2e_accuracy.check.precision import FLOAT64
+from pytest_e2e_accuracy.check.rounding import RandomRounding
+from pytest_e2e_accuracy.check.step import Observation
+from pytest_e2e_accuracy.check.subject import Subject
+from pytest_e2e_accuracy.check.tape import ReplayError, Tape
+
+
+class NoReferenceError(Exception):
+    """The model does not run in float64. The cause is chained."""
+
+
+@dataclass
+class Yardsticks:
+    subject: Subject
+    tapes: Sequence[Tape]
+    call: int
+
+    def reference(self) -> Observation:
+        subject, first_error = self.subject, None
+        # Some devices lack single float64 operators, and some models reinterpret float32 bits.
+        for widen in (True, False):
+            for device in dict.fromkeys((subject.reference_device, CPU)):
+                arithmetic = everything_in_float64() if widen else None
+                try:
+                    instance = subject.instance(FLOAT64, device)
+                    observation = subject.observe(
+                        self.call, self.tapes, "reference", instance, arithmetic
+                    )
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:
+                    first_error = first_error or error
+                else:
+                    subject.reference_device = device
+                    return observation
+        raise NoReferenceError from first_error
+
+    def eager(self) -> Observation:
+        return self.subject.observe(self.call, self.tapes, "eager", self.subject.instance())
+
+    def eager_again(self) -> Observation:
+        return self.subject.observe(self.call, self.tapes, "eager", self.subject.instance())
+
+    def rounded(self, sample: int) -> Observation:
+        subject = self.subject
+        needs_float64 = subject.precision.compute == torch.float32
+        instance = subject.instance(device=subject.reference_device if needs_float64 else None)
+        arithmetic = RandomRounding(subject.precision, seed=sample)
+        try:
+            return subject.observe(self.call, self.tapes, "rounded", instance, arithmetic)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, AssertionError, ReplayError):
+            return {}  # Noise can trip a model's own checks. Fewer samples only tighten the bound.
