@@ -1,1 +1,50 @@
-"""The pytest side: options, collection, the item, reruns and the summary."""
+"""The pytest side. Every pytest run imports this module, so the rest loads only when asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_e2e_accuracy.plugin import arguments, hookspecs, options
+
+if TYPE_CHECKING:
+    from pytest_e2e_accuracy.plugin.fixture import AccuracyCheck
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    arguments.complete_bisect(args)
+    with arguments.unjudged_on_error(args):
+        yield
+    arguments.adopt_dtype(early_config, parser, args)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    # A wrapper, because xdist settles its workers in a `tryfirst` implementation of this hook.
+    if not options.asked_for(config):
+        return (yield)
+
+    from pytest_e2e_accuracy.plugin.activation import run_session
+
+    return (yield from run_session(config))
+
+
+@pytest.fixture
+def e2e_accuracy(pytestconfig: pytest.Config) -> AccuracyCheck:
+    """`e2e_accuracy(module, inputs)` fails the test if torch.compile changes the results."""
+    from pytest_e2e_accuracy.plugin.fixture import AccuracyCheck
+
+    return AccuracyCheck(pytestconfig)

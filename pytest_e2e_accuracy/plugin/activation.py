@@ -1,0 +1,84 @@
+"""Registers the features that this process needs, around pytest's main function."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator
+
+import pytest
+
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.plugin import options
+from pytest_e2e_accuracy.plugin.arguments import UNJUDGED
+from pytest_e2e_accuracy.plugin.collection import Collection
+from pytest_e2e_accuracy.plugin.plan import make_plan
+from pytest_e2e_accuracy.plugin.usage import usage_errors
+
+# With any of these pytest collects, and runs nothing.
+_DRY_RUNS = (
+    "collectonly",
+    "setuponly",
+    "setupplan",
+    "showfixtures",
+    "show_fixtures_per_test",
+    "markers",
+    "cacheshow",
+)
+# All but the first are for the fixture.
+_OF_USE_WITHOUT_A_SUITE = (
+    "suite",
+    "dtypes",
+    "modes",
+    "device",
+    "reference_device",
+    "backend",
+    "imports",
+    "options",
+    "seed",
+    "tolerance",
+)
+
+
+def run_session(config: pytest.Config) -> Generator[None, int, int]:
+    """The body of a `pytest_cmdline_main` wrapper."""
+    if hasattr(config, "workerinput"):
+        from pytest_e2e_accuracy.plugin.worker import Worker
+
+        config.pluginmanager.register(Worker(config))
+        return (yield)
+    try:
+        with usage_errors():
+            _activate(config)
+        return (yield)
+    except pytest.UsageError as error:
+        if not (config.option.e2e_bisect or config.getini("e2e_bisect")):
+            raise
+        print("This commit cannot be judged:", *error.args, file=sys.stderr)
+        return UNJUDGED
+
+
+def _activate(config: pytest.Config) -> None:
+    settings = options.read_settings(config)
+    if not settings.suite:
+        typed = options.typed_flags(config)
+        if idle := [flag for name, flag in typed.items() if name not in _OF_USE_WITHOUT_A_SUITE]:
+            raise InputError(f"{idle[0]} does nothing without --e2e-suite")
+        return
+
+    plan = make_plan(config, settings)
+    collection = Collection(plan)
+    config.pluginmanager.register(collection)
+    if any(config.getoption(name, False) for name in _DRY_RUNS):
+        if hasattr(config.option, "numprocesses"):
+            config.option.numprocesses = 0
+        return
+
+    # Imported late, to keep --collect-only quick.
+    from pytest_e2e_accuracy.plugin.controller import Controller
+    from pytest_e2e_accuracy.plugin.distribution import Distribution, choose_workers
+    from pytest_e2e_accuracy.plugin.single_process import SingleProcess
+
+    controller = Controller(config, plan, collection)
+    processes = Distribution if choose_workers(config, plan) else SingleProcess
+    for plugin in (controller, controller.ledger, processes(controller)):
+        config.pluginmanager.register(plugin)

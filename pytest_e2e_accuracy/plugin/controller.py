@@ -1,0 +1,137 @@
+"""The life of a run in pytest's own process: from the probe to the summary and the exit code."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import uuid
+from collections.abc import Generator
+from contextlib import ExitStack
+from types import FrameType
+
+import pytest
+
+from pytest_e2e_accuracy.isolation.limits import Limits
+from pytest_e2e_accuracy.isolation.machine import Machine, Probe
+from pytest_e2e_accuracy.plugin import artifacts, exit_code
+from pytest_e2e_accuracy.plugin.collection import Collection
+from pytest_e2e_accuracy.plugin.history import History
+from pytest_e2e_accuracy.plugin.ledger import Ledger
+from pytest_e2e_accuracy.plugin.outputs import Outputs
+from pytest_e2e_accuracy.plugin.plan import Plan
+from pytest_e2e_accuracy.plugin.progress import Progress, say
+from pytest_e2e_accuracy.plugin.resume import resume
+from pytest_e2e_accuracy.plugin.runner import attach, wants_debug_output
+from pytest_e2e_accuracy.plugin.usage import usage_errors
+from pytest_e2e_accuracy.reports.text import summary
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, plan: Plan, collection: Collection) -> None:
+        self.config = config
+        self.plan = plan
+        self.collection = collection
+        self.run_id = uuid.uuid4().hex[:12]
+        self.ledger = Ledger(plan)
+        self._outputs = Outputs(config, plan, self.ledger)
+        self._resources = ExitStack()
+        self._said: set[str] = set()
+        self._stopping = False
+        self._closing_lines: list[str] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    @usage_errors()
+    def pytest_sessionstart(self) -> None:
+        config, plan, settings = self.config, self.plan, self.plan.settings
+        config.add_cleanup(self._resources.close)
+        self._stop_on_sigterm()
+        self._outputs.check_writable()
+        if settings.resume and settings.json and settings.json.exists():
+            resume(settings.json, plan, self.ledger)
+            self.collection.finished = frozenset(self.ledger.results)
+        self.history = History(config, plan)
+        self.limits = Limits(
+            cases_per_card=settings.cases_per_card,
+            card_memory=settings.card_memory,
+            cache_dir=settings.cache_dir,
+            recorded_peaks=self.history.peaks,
+        )
+        claim = artifacts.claim(settings.artifacts.absolute(), self.run_id, plan.cases.values())
+        self.root = self._resources.enter_context(claim)
+        config.pluginmanager.register(Progress(config, self.ledger, self.history.estimate))
+
+    @usage_errors()
+    def start_machine(self, workers: int) -> Machine:
+        """For the cases that run on this machine. Bad devices and backends are found here."""
+        machine = attach(self.config, self.run_id, self.limits, owner=True)
+        self._resources.callback(machine.close)
+        self.meet("controller", machine.probe(self.plan.template))
+
+        def expect(*_: object) -> None:
+            machine.expect(min(workers, len(self.ledger.unfinished)))
+
+        self.ledger.on_begin.append(expect)
+        self.ledger.on_result.append(expect)
+        return machine
+
+    def meet(self, name: str, probe: Probe) -> None:
+        self.ledger.probes[name] = probe
+        if self.config.get_verbosity() >= 0:
+            torch = f"torch {probe.versions.get('torch', '?')}"
+            settings = f"backend {self.plan.template.backend}, {torch}"
+            self._say_once(
+                f"e2e-accuracy: {self.plan.template.suite} on {probe.device}, {settings}"
+            )
+        for warning in probe.warnings:
+            self._say_once(f"warning: {warning}", yellow=True)
+        for notice in self.plan.notices:
+            self._say_once(f"note: {notice}", yellow=True)
+        if self.plan.settings.resume:
+            count = len(self.collection.finished)
+            self._say_once(f"resuming: {self.plan.settings.json} has results for {count} cases")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        self._stopping = True
+        try:
+            # Inside this: xdist stops its workers, and pytest writes its junit file.
+            yield
+        finally:
+            self._resources.close()
+            if self.ledger.begun or session.exitstatus != pytest.ExitCode.USAGE_ERROR:
+                self._outputs.finish()
+        self.history.save(self.ledger.results.values())
+        flaky = self.config.getoption("fail_on_flaky", False)
+        code, why = exit_code.decide(session.exitstatus, self.ledger.run(), self.plan, flaky)
+        if self._outputs.errors and not self.plan.settings.bisect:
+            code = code or pytest.ExitCode.TESTS_FAILED
+        session.exitstatus = code
+        self._closing_lines = [*self._outputs.errors, *filter(None, [why])]
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self.ledger.begun:
+            return
+        terminalreporter.section("e2e-accuracy")
+        for line in summary(self.ledger.run()):
+            terminalreporter.line(line)
+        if wants_debug_output():
+            say(self.config, f"Each case's whole log is under {self.root}")
+        for line in self._closing_lines:
+            say(self.config, line, bold=True)
+
+    def _say_once(self, line: str, **markup: bool) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            say(self.config, line, **markup)
+
+    def _stop_on_sigterm(self) -> None:
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            # `timeout` sends it twice, and the second must not cut the reports short.
+            if not self._stopping:
+                self._stopping = True
+                raise KeyboardInterrupt("SIGTERM")
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, interrupt)
+            self.config.add_cleanup(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -1,0 +1,144 @@
+"""The controller's side of a run on xdist workers."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pytest
+
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.isolation.limits import worker_count
+from pytest_e2e_accuracy.plugin import artifacts, transport
+from pytest_e2e_accuracy.plugin.briefing import LIFELINE, Briefing, Greeting, suite_files
+from pytest_e2e_accuracy.plugin.controller import Controller
+from pytest_e2e_accuracy.plugin.options import BRIEFING
+from pytest_e2e_accuracy.plugin.plan import Plan
+from pytest_e2e_accuracy.plugin.scheduler import LongestFirst, Node
+from pytest_e2e_accuracy.plugin.usage import usage_errors
+
+# These may come from an ini file or the environment, which a remote worker does not have.
+_FORWARDED_OPTIONS = ("keyword", "markexpr", "deselect", "reruns", "only_rerun", "rerun_except")
+
+
+def choose_workers(config: pytest.Config, plan: Plan) -> bool:
+    """Fill in xdist's options where the user has not. Returns whether there will be workers."""
+    option = config.option
+    if not hasattr(option, "numprocesses"):
+        return False
+    if option.dist == "each":
+        raise InputError("--dist=each would give a case several results: run once for each machine")
+    debugging = config.getoption("usepdb", False)
+    if option.numprocesses is None and not option.tx:
+        watching = debugging or config.getoption("capture", "no") == "no"
+        option.numprocesses = 0 if watching else "auto"
+    if option.numprocesses in ("auto", "logical"):
+        from_environment = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
+        count = int(from_environment) if from_environment.isdecimal() else worker_count()
+        useful = count if plan.has_own_tests else min(count, len(plan.cases))
+        option.numprocesses = 0 if debugging else useful
+    if option.numprocesses == 0:
+        return False
+    if option.dist == "no":
+        option.dist = "load"
+    if option.maxschedchunk is None:
+        option.maxschedchunk = 1
+    if option.maxworkerrestart is None:
+        # With xdist's own budget, a few killed workers would end a long run.
+        option.maxworkerrestart = str(len(plan.cases) + 4 * (option.numprocesses or 1))
+    return True
+
+
+class Distribution:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._ledger = controller.ledger
+        self._workers = 0
+        self._lifelines: dict[Node, Any] = {}
+        self._collected: set[str] | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        self._workers = len(specs)
+        if local := sum(map(_is_local, specs)):
+            self._controller.start_machine(local)
+
+    def pytest_configure_node(self, node: Node) -> None:
+        controller, local = self._controller, _is_local(node.gateway.spec)
+        options = vars(controller.config.option)
+        briefing = Briefing(
+            plan=controller.plan,
+            finished=controller.collection.finished,
+            run_id=controller.run_id,
+            limits=controller.limits,
+            root=controller.root,
+            probe=self._ledger.probe if local else None,
+            suite_files={} if local else suite_files(controller.plan.template.source),
+            pytest_options={name: options.get(name) for name in _FORWARDED_OPTIONS},
+        )
+        node.workerinput[BRIEFING] = pickle.dumps(briefing)
+        node.workerinput[LIFELINE] = self._lifelines[node] = node.gateway.newchannel()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config) -> LongestFirst | None:
+        if self._controller.plan.has_own_tests or config.option.dist != "load":
+            return None
+        in_given_order = config.getoption("failedfirst", False)
+        estimate = (lambda _: 0.0) if in_given_order else self._controller.history.estimate
+        return LongestFirst(config, self._workers, estimate, self._ledger.results.__contains__)
+
+    def pytest_xdist_node_collection_finished(self, node: Node, ids: Sequence[str]) -> None:
+        greeting: Greeting = pickle.loads(self._lifelines[node].receive())
+        name = node.gateway.id
+        with usage_errors():
+            if greeting.probe is None:
+                raise InputError(f"on worker {name}: {greeting.error}")
+            self._controller.meet(name, greeting.probe)
+            if self._collected is None:
+                self._collected = set(ids)
+                self._ledger.begin(ids, greeting.all_shards)
+            elif odd := self._collected ^ set(ids):
+                raise InputError(f"worker {name} and the others disagree on selecting {min(odd)}")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        case = self._controller.plan.cases.get(report.nodeid)
+        node = getattr(report, "node", None)
+        if not (case and node) or _is_local(node.gateway.spec):
+            return
+        if report.when == "setup" and not getattr(report, "rerun", 0):
+            artifacts.clear(self._controller.root, case)
+        with suppress(OSError):  # On a full disk the result matters more than its evidence.
+            transport.take_evidence(report, artifacts.case_folder(self._controller.root, case))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> bool | None:
+        # Keeps pytest-rerunfailures from moving the case to a worker that lacks its attempts.
+        return True if crashitem in self._controller.plan.cases else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        from xdist.dsession import Interrupted
+
+        try:
+            return (yield)
+        except Interrupted:
+            # xdist makes -x an interruption, but the user may never have asked for workers.
+            if session.shouldfail:
+                raise session.Failed(session.shouldfail) from None
+            raise
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        # xdist would wait ten seconds for a busy worker.
+        for lifeline in self._lifelines.values():
+            with suppress(OSError):
+                lifeline.close()
+
+
+def _is_local(spec: Any) -> bool:
+    """Whether the worker has the controller's folder, Python and environment."""
+    return bool(spec.popen) and not (spec.chdir or spec.via or spec.python or spec.env)

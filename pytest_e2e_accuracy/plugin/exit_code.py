@@ -1,0 +1,54 @@
+"""What the run's results add to pytest's own exit code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pytest
+
+from pytest_e2e_accuracy.plugin.arguments import UNJUDGED
+from pytest_e2e_accuracy.plugin.plan import Plan
+from pytest_e2e_accuracy.result import Outcome, Run, Status
+
+FLAKY = 7
+"""What pytest-rerunfailures gives under `--fail-on-flaky`, though only without workers."""
+ABORT_BISECT = 130
+
+_CHECKED = (Status.PASS, Status.FAIL_ACCURACY)
+
+
+def decide(status: int, run: Run, plan: Plan, fail_on_flaky: bool) -> tuple[int, str]:
+    """The exit code, and a sentence on why where pytest's own summary does not show it."""
+    if plan.settings.bisect:
+        return _for_bisect(status, run, plan.settings.bisect)
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        return status, ""
+    if not run.selected:
+        return status, "No case of the suite was selected."
+    failed = pytest.ExitCode.TESTS_FAILED
+    if run.lost:
+        return failed, f"The run is red: {len(run.lost)} of the selected cases never finished."
+    if red := [result.case.id for result in run.results if plan.is_red(result)]:
+        return failed, f"The run is red: {_some(red)} failed."
+    if not any(result.status in _CHECKED for result in run.results):
+        return failed, "The run is red: no case got as far as a comparison, so nothing was checked."
+    flaky = [result.case.id for result in run.results if result.outcome is Outcome.FLAKY]
+    if flaky and fail_on_flaky:
+        return FLAKY, f"The run is red under --fail-on-flaky: {_some(flaky)} needed a rerun."
+    return pytest.ExitCode.OK, ""
+
+
+def _for_bisect(status: int, run: Run, hunted: str) -> tuple[int, str]:
+    if status == pytest.ExitCode.INTERRUPTED:
+        return ABORT_BISECT, "Interrupted: git bisect stops here."
+    seen = {attempt.status.value for result in run.results for attempt in result.attempts}
+    if hunted in seen:
+        return 1, f"This commit is bad: {hunted}."
+    if seen == {Status.PASS} and not run.lost:
+        return 0, "This commit is good."
+    others = ", ".join(sorted(seen - {Status.PASS})) or "no result"
+    return UNJUDGED, f"This commit cannot be judged: {others}."
+
+
+def _some(case_ids: Sequence[str]) -> str:
+    return case_ids[0] + (f" and {len(case_ids) - 1} more" if len(case_ids) > 1 else "")

@@ -1,0 +1,103 @@
+"""The result files: tried before the run, kept readable during it, and completed after it."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.plugin.ledger import Ledger
+from pytest_e2e_accuracy.plugin.plan import Plan
+from pytest_e2e_accuracy.reports.files import cannot_write
+from pytest_e2e_accuracy.reports.html import write_html
+from pytest_e2e_accuracy.reports.incumbent_csv import write_csvs
+from pytest_e2e_accuracy.reports.json_file import RunWriter, write_run
+from pytest_e2e_accuracy.reports.junit import write_junit
+from pytest_e2e_accuracy.result import Outcome, Result
+
+
+class Outputs:
+    def __init__(self, config: pytest.Config, plan: Plan, ledger: Ledger) -> None:
+        self._plan = plan
+        self._ledger = ledger
+        self._fail_on_flaky = config.getoption("fail_on_flaky", False)
+        junit = config.getoption("xmlpath", None)
+        self._junit = Path(os.path.expandvars(junit)).expanduser().absolute() if junit else None
+        self._writer: RunWriter | None = None
+        self.errors: list[str] = []
+        ledger.on_begin.append(self._open)
+        ledger.on_result.append(self._add)
+
+    def check_writable(self) -> None:
+        settings = self._plan.settings
+        files = [path for path in (settings.json, settings.html, self._junit) if path]
+        if len({path.resolve() for path in files}) < len(files):
+            raise InputError("--e2e-json, --e2e-html and --junitxml each need a file of their own")
+        for path in files:
+            if path.is_dir():
+                raise InputError(f"cannot write {path}: it is a folder")
+            if path.is_file() or not path.exists():
+                _try_folder(path.resolve().parent, path)
+            if path.exists() and not os.access(path, os.W_OK):
+                raise InputError(f"cannot write {path}: it is read-only")
+        for folder in filter(None, (settings.csv, settings.artifacts, settings.cache_dir)):
+            _try_folder(folder.resolve(), folder)
+
+    def finish(self) -> None:
+        """Call this after pytest has written its own junit file."""
+        settings, run = self._plan.settings, self._ledger.run()
+        if not self._ledger.begun:
+            if settings.resume:
+                return
+            # Stopped early. What an earlier run wrote must not pass for this run's results.
+            run = replace(run, selected=tuple(self._plan.cases))
+        if settings.json:
+            with self._noting_errors():
+                write_run(settings.json, run)
+        if self._junit:
+            with self._noting_errors():
+                write_junit(self._junit, run, red=self._is_red, merge_into_existing=True)
+        if settings.csv:
+            with self._noting_errors():
+                write_csvs(settings.csv, run)
+        if settings.html:
+            with self._noting_errors():
+                write_html(settings.html, run)
+
+    def _open(self) -> None:
+        path = self._plan.settings.json
+        if path and (path.is_file() or not path.exists()):
+            self._writer = RunWriter(path, self._ledger.run())
+
+    def _add(self, result: Result) -> None:
+        # A full disk must not end the night: `finish` writes everything again, and tells.
+        if self._writer:
+            with suppress(InputError):
+                self._writer.add(result)
+
+    def _is_red(self, result: Result) -> bool:
+        flaky = result.outcome is Outcome.FLAKY
+        return self._plan.is_red(result) or (flaky and self._fail_on_flaky)
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.errors.append(str(error))
+
+
+def _try_folder(folder: Path, shown: Path) -> None:
+    """Write a byte where `folder` is or would be made, and leave nothing behind."""
+    try:
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\n")
+    except OSError as error:
+        raise cannot_write(shown, error) from error

@@ -1,0 +1,79 @@
+"""Tells pytest-rerunfailures which failures of a case to rerun."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import pytest
+
+from pytest_e2e_accuracy.plugin.item import CaseFailure, FinalFailure
+from pytest_e2e_accuracy.result import Outcome, Result, Status
+from pytest_e2e_accuracy.selection.expectations import Expectation
+
+
+@dataclass(frozen=True)
+class Reruns:
+    """How many a case may have."""
+
+    of_any_failure: int = 0
+    of_accuracy_failure: int = 0
+    only: tuple[str, ...] = ()
+    but: tuple[str, ...] = ()
+
+    def follow(self, result: Result, message: str) -> bool:
+        """Whether another attempt comes after this result."""
+        accuracy = result.status is Status.FAIL_ACCURACY
+        limit = self.of_accuracy_failure if accuracy else self.of_any_failure
+        text = f"{CaseFailure.__name__}: {message}"
+        return (
+            result.outcome is Outcome.FAILED
+            and len(result.attempts) <= limit
+            and (not self.only or any(re.search(pattern, text) for pattern in self.only))
+            and not any(re.search(pattern, text) for pattern in self.but)
+        )
+
+
+def spare_final_failures(config: pytest.Config) -> None:
+    if _installed(config):
+        final = f"^{FinalFailure.__name__}: "
+        config.option.rerun_except = [*_patterns(config, "rerun_except"), final]
+
+
+def allow_reruns(item: pytest.Item, expectation: Expectation) -> Reruns:
+    """Call this before pytest-rerunfailures' protocol, which reads the mark at its start."""
+    config = item.config
+    if not _installed(config) or config.option.usepdb:
+        return Reruns()
+
+    import pytest_rerunfailures
+
+    asked = pytest_rerunfailures.get_reruns_count(item) or 0
+    if expectation.reruns > asked:
+        delay = pytest_rerunfailures.get_reruns_delay(item)
+        item.add_marker(pytest.mark.flaky(expectation.reruns, reruns_delay=delay), append=False)
+    return Reruns(
+        of_any_failure=asked,
+        of_accuracy_failure=pytest_rerunfailures.get_reruns_count(item) or 0,
+        only=_patterns(config, "only_rerun"),
+        but=_patterns(config, "rerun_except"),
+    )
+
+
+def keep_counts_on_this_machine(config: pytest.Config) -> None:
+    """pytest-rerunfailures' workers connect to 127.0.0.1, where a remote one has no controller."""
+    if _installed(config):
+        import pytest_rerunfailures
+
+        pytest_rerunfailures.HAS_PYTEST_HANDLECRASHITEM = False
+
+
+def _installed(config: pytest.Config) -> bool:
+    return hasattr(config.option, "reruns")
+
+
+def _patterns(config: pytest.Config, name: str) -> tuple[str, ...]:
+    try:
+        return tuple(config.getoption(name) or config.getini(name))
+    except ValueError:  # Older versions have no such ini setting.
+        return ()

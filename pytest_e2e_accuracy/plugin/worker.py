@@ -1,0 +1,95 @@
+"""An xdist worker's side of the run."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import tempfile
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.plugin.briefing import LIFELINE, Briefing, Greeting, place_suite
+from pytest_e2e_accuracy.plugin.collection import Collection
+from pytest_e2e_accuracy.plugin.execution import Execution, output_stream
+from pytest_e2e_accuracy.plugin.options import BRIEFING
+from pytest_e2e_accuracy.plugin.reruns import keep_counts_on_this_machine
+from pytest_e2e_accuracy.plugin.runner import Runner, attach
+from pytest_e2e_accuracy.plugin.scheduler import SecondCopies
+
+
+class Worker:
+    def __init__(self, config: pytest.Config) -> None:
+        workerinput = vars(config)["workerinput"]
+        self._config = config
+        self._briefing: Briefing = pickle.loads(workerinput[BRIEFING])
+        self._lifeline = workerinput[LIFELINE]
+        self._probe = self._briefing.probe
+        self._remote = self._probe is None
+        self._error = ""
+        self._busy = False
+        self._resources = ExitStack()
+        self._collection = Collection(self._briefing.plan)
+        self._collection.finished = self._briefing.finished
+
+        vars(config.option).update({k: v for k, v in self._briefing.pytest_options.items() if v})
+        if self._remote:
+            keep_counts_on_this_machine(config)
+        config.add_cleanup(self._resources.close)
+        config.pluginmanager.register(self._collection)
+        config.pluginmanager.register(SecondCopies())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        self._stop_with_the_controller()
+        try:
+            runner = self._runner()
+        except InputError as error:
+            self._probe, self._error = None, str(error)
+        else:
+            controller_root = self._briefing.root if self._remote else None
+            self._config.pluginmanager.register(Execution(self._config, runner, controller_root))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        greeting = Greeting(self._probe, self._error, self._collection.all_shards)
+        self._lifeline.send(pickle.dumps(greeting))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self) -> None:
+        self._busy = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._busy = False
+        self._resources.close()
+
+    def _runner(self) -> Runner:
+        briefing, plan = self._briefing, self._briefing.plan
+        root, source = briefing.root, plan.template.source
+        if self._remote:
+            scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="e2e-"))
+            root = Path(scratch, "artifacts")
+            source = place_suite(source, briefing.suite_files, Path(scratch, "suite"))
+        machine = attach(self._config, briefing.run_id, briefing.limits, owner=False)
+        self._resources.callback(machine.close)
+        self._probe = self._probe or machine.probe(plan.template)
+        return Runner(plan, machine, self._probe, root, source, output_stream(self._config))
+
+    def _stop_with_the_controller(self) -> None:
+        """Interrupt the main thread when the controller stops the run, or is killed."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        main_thread = threading.get_ident()
+
+        def interrupt(_: None) -> None:
+            if self._busy:
+                signal.pthread_kill(main_thread, signal.SIGINT)
+
+        # A job that a shell starts in the background inherits an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._busy = True
+        self._lifeline.setcallback(interrupt, endmarker=None)
