@@ -9,8 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.errors import InputError
+
 NOISE = 0.1
 """Zero biases and unit scales would hide a kernel that drops them."""
+
+
+def require_room_for_pretrained(case: Case) -> None:
+    if case.pretrained and case.size == "tiny":
+        raise InputError("pretrained weights do not fit the size tiny: give --e2e-size=full")
+
+
+def randomise(module: nn.Module, forward: Callable[[], object]) -> None:
+    """`forward` runs the module once; it is called only if the module has batch norms."""
+    _limit_gains(module)
+    add_noise_to_constants(module)
+    settle_batch_norms(module, forward)
 
 
 @torch.no_grad()
@@ -26,7 +41,7 @@ def _is_constant(tensor: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def limit_gains(module: nn.Module) -> None:
+def _limit_gains(module: nn.Module) -> None:
     """Scale down linear layers that amplify their input: depth would make the model chaotic."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear) and layer.weight.numel():

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.suites import weights
 from pytest_e2e_accuracy.suites.huggingface import configs, hub
 from pytest_e2e_accuracy.suites.huggingface.catalog import Architecture, find
-from pytest_e2e_accuracy.suites.huggingface.inputs import Shape, draw_inputs
+from pytest_e2e_accuracy.suites.huggingface.inputs import Shape, draw_inputs, main_input
 from pytest_e2e_accuracy.suites.huggingface.memory import count_activations
 from pytest_e2e_accuracy.suites.huggingface.shrink import shrink
-from pytest_e2e_accuracy.suites.huggingface.tables import row
-from pytest_e2e_accuracy.suites.workload import Footprint, Workload
+from pytest_e2e_accuracy.suites.workload import Footprint, UnavailableModelError, Workload
 
 BATCH = 2
+IMAGE_BATCH = 4
+"""Batch norm over two samples gives the same output whatever they are."""
 TINY_LENGTH = 21
 PADDED_SHARES = (0.25, 0.4)
 """How much of the last sample is padding, in the first and the second call."""
@@ -35,8 +35,7 @@ UNREPEATABLE = {
 
 
 def validate(case: Case) -> None:
-    if case.pretrained and case.size == "tiny":
-        raise InputError("pretrained weights do not fit --e2e-size=tiny: use shallow or full")
+    weights.require_room_for_pretrained(case)
 
 
 def build(case: Case) -> Workload:
@@ -44,16 +43,13 @@ def build(case: Case) -> Workload:
     if case.pretrained:
         model = hub.load_weights(case.model, architecture.model_class, architecture.config)
     else:
-        with torch.device(case.device):
-            model = architecture.model_class(architecture.config)
+        model = _instantiate(architecture, case.device)
     first, second = (
-        draw_inputs(model, Shape(case.batch_size or BATCH, architecture.length, share))
+        draw_inputs(model, Shape(_batch(model, case), architecture.length, share))
         for share in PADDED_SHARES
     )
     if not case.pretrained:
-        weights.limit_gains(model)
-        weights.add_noise_to_constants(model)
-        weights.settle_batch_norms(
+        weights.randomise(
             model, lambda: model(**{name: value.to(case.device) for name, value in first.items()})
         )
     return Workload(model, first, second)
@@ -61,12 +57,11 @@ def build(case: Case) -> Workload:
 
 def footprint(case: Case) -> Footprint:
     architecture = _architecture(case)
-    with torch.device("meta"):
-        model = architecture.model_class(architecture.config)
+    model = _instantiate(architecture, "meta")
     return Footprint(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         activations=count_activations(
-            model, case.batch_size or BATCH, architecture.length, training=case.training
+            model, _batch(model, case), architecture.length, training=case.training
         ),
     )
 
@@ -77,20 +72,34 @@ def warm_up() -> None:
         importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 
+def _instantiate(architecture: Architecture, device: str) -> Any:
+    try:
+        with torch.device(device):
+            return architecture.model_class(architecture.config)
+    except ImportError as error:
+        raise UnavailableModelError(" ".join(str(error).split())) from error
+
+
+def _batch(model: Any, case: Case) -> int:
+    return case.batch_size or (IMAGE_BATCH if main_input(model) == "pixel_values" else BATCH)
+
+
 def _architecture(case: Case) -> Architecture:
     validate(case)
     real = find(case.model, published=case.pretrained)
     config = shrink(real.config, case.size)
     _adapt(config, real.model_class.__name__, case)
-    tiny_length = row("families", config.model_type).get("tiny_length", TINY_LENGTH)
-    length = tiny_length if case.size == "tiny" else real.length
+    length = TINY_LENGTH if case.size == "tiny" else real.length
     return dataclasses.replace(real, config=config, length=length)
 
 
 def _adapt(config: Any, task: str, case: Case) -> None:
     for part in configs.parts(config):
-        settings: dict[str, Any] = UNREPEATABLE | {"use_cache": not case.training}
-        if task.endswith(("ForCausalLM", "LMHeadModel", "LMHead", "Decoder")) and part is config:
+        settings: dict[str, Any] = UNREPEATABLE | ({"use_cache": False} if case.training else {})
+        if (
+            task.endswith(("ForCausalLM", "LMHeadModel", "WithLMHead", "Decoder"))
+            and part is config
+        ):
             settings["is_decoder"] = True
         # Classifiers find a sample's last token by the padding after it.
         if "Classification" in task and getattr(part, "pad_token_id", None) is None:

@@ -42,18 +42,26 @@ class Shape:
 
 
 def draw_inputs(model: Any, shape: Shape) -> Batch:
-    accepted = inspect.signature(model.forward).parameters
+    accepted = _accepted(model)
     inputs = _DRAW_BY_MAIN_INPUT[main_input(model)](model, shape)
     if model.config.is_encoder_decoder and "Classification" not in type(model).__name__:
         inputs["decoder_input_ids"] = _tokens(model.config, shape)
         inputs["decoder_attention_mask"] = shape.mask()
+    if row("families", model.config.model_type).get("needs_image"):
+        inputs |= _image(model, shape)
     inputs |= _labels(model, shape)
     return {name: value for name, value in inputs.items() if name in accepted}
 
 
+def _accepted(model: Any) -> set[str]:
+    """A subclass may hand its keywords on to the `forward` that it overrides."""
+    forwards = (vars(cls)["forward"] for cls in type(model).__mro__ if "forward" in vars(cls))
+    return {name for forward in forwards for name in inspect.signature(forward).parameters}
+
+
 def main_input(model: Any) -> str:
-    accepted = inspect.signature(model.forward).parameters
-    declared = model.main_input_name
+    accepted = _accepted(model)
+    declared = row("families", model.config.model_type).get("input", model.main_input_name)
     for name in (declared if isinstance(declared, str) else declared[0], *_DRAW_BY_MAIN_INPUT):
         if name in accepted and name in _DRAW_BY_MAIN_INPUT:
             return str(name)

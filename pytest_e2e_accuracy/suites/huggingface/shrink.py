@@ -37,8 +37,7 @@ def _shrink(config: Any, size: str, new_tokens: Mapping[int, int]) -> Any:
         changes |= _same_gain(real, real | changes)
     changes |= {k: _shrink(v, size, new_tokens) for k, v in configs.nested(config).items()}
     values = _chosen(config, real) | changes
-    derived = (*DERIVED_FROM_DEPTH, *family.get("derived", ()))
-    return type(config)(**{key: value for key, value in values.items() if key not in derived})
+    return type(config)(**{k: v for k, v in values.items() if k not in DERIVED_FROM_DEPTH})
 
 
 def _chosen(config: Any, real: Values) -> Values:
@@ -70,7 +69,7 @@ def _narrower(real: Values) -> Values:
 
 
 def _is_staged(real: Values) -> bool:
-    return bool(values_of("stage_depths", real, list))
+    return any(values_of(role, real, list) for role in ("stage_depths", "width"))
 
 
 def _resized(value: Any, tiny: int, tied: Mapping[int, int]) -> Any:
@@ -87,7 +86,9 @@ def _renumbered(real: Values, new: Mapping[int, int]) -> Values:
 
 
 def _smaller_image(real: Values) -> Values:
-    if type(real.get("image_size")) is not int:
+    if isinstance(real.get("image_size"), list) and _is_staged(real):
+        return {"image_size": [TINY_STAGED_IMAGE] * 2}
+    if not isinstance(real.get("image_size"), int):
         return {}
     if size_of("patch", real) and size_of("layers", real) and not _is_staged(real):
         return {"patch_size": TINY_PATCH, "image_size": TINY_PATCH * TINY_PATCHES_PER_SIDE}
