@@ -69,7 +69,7 @@ class Check:
 
     def attempt(self) -> Attempt:
         try:
-            with _steady_torch():
+            with steady_torch():
                 attempt = self._run()
         except Exception as error:
             if self.inspection is not None:
@@ -179,8 +179,8 @@ class Check:
 
 
 @contextmanager
-def _steady_torch() -> Iterator[None]:
-    """Turns TF32 off, and afterwards restores that and the random generators that the check seeds."""
+def steady_torch() -> Iterator[None]:
+    """Turns TF32 off, and afterwards restores it and the generators that the check seeds."""
     states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
     switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn, torch.backends.mkldnn]
     previous = [switch.allow_tf32 for switch in switches]

@@ -1,0 +1,1 @@
+"""How many planted faults the verdict catches, and how many false alarms it raises."""

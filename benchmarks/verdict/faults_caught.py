@@ -1,0 +1,140 @@
+"""Plants miscompilations, one node at a time, and counts those that the verdict catches.
+
+python -m benchmarks.verdict.faults_caught FOLDER
+"""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch._dynamo.utils import same
+
+from benchmarks.verdict import sweep
+from benchmarks.verdict.fault_kinds import KINDS, Kind
+from benchmarks.verdict.planting import Fault, Planter, changes
+from benchmarks.verdict.sweep import KeptYardsticks, Record
+from pytest_e2e_accuracy.case import DTYPES, Case
+from pytest_e2e_accuracy.check.compiling import Compiler
+from pytest_e2e_accuracy.check.judge import judge
+from pytest_e2e_accuracy.check.step import Observation
+from pytest_e2e_accuracy.check.subject import Subject
+from pytest_e2e_accuracy.check.verdict import Rule
+from pytest_e2e_accuracy.result import Status
+
+MODELS = (
+    "BertForMaskedLM",
+    "DistillGPT2",
+    "T5Small",
+    "Qwen/Qwen3-0.6B",
+    "XLNetLMHeadModel",
+    "YituTechConvBert",
+    "openai/whisper-tiny",
+    "MobileBertForQuestionAnswering",
+)
+
+
+def measure(
+    case: Case, kinds: Sequence[Kind] = KINDS, inductor_sample: int = 0, raw: bool = False
+) -> list[Record]:
+    subject = sweep.rehearsed_subject(case)
+    planter = Planter()
+    rule = Rule(subject.precision.unit)
+    records = []
+    with Compiler(planter.backend).fresh() as compiler:
+        clean = compiler.run(subject)
+        yardsticks = [KeptYardsticks(subject, clean.tapes, call) for call in range(2)]
+        status, _ = judge(clean.observations, yardsticks, rule).status()
+        assert status is Status.PASS, f"{case.id} is {status} without a fault"
+        with planter.in_float64() as clean_wide:
+            compiler.run(subject)
+        faults = list(_draw_faults(planter, case, kinds))
+        if inductor_sample:
+            planter.through_inductor = True
+            faults = random.Random(f"{case.seed} {case.id}").sample(faults, inductor_sample)
+        for planter.fault in faults:
+            with planter.in_float64() as faulty_wide:
+                compiler.run(subject)
+            change = changes(clean_wide, faulty_wide)
+            record = {**_describe(planter.fault), "change": change}
+            if change:
+                faulty = compiler.run(subject).observations
+                status, _ = judge(faulty, yardsticks, rule).status()
+                record["caught"] = status is Status.FAIL_ACCURACY
+                record["incumbent"] = _incumbent_catches(faulty[0], yardsticks[0], subject)
+                if raw and change < 1:
+                    record["raw"] = sweep.raw_figures(faulty, yardsticks)
+            records.append(record)
+    return records
+
+
+def _draw_faults(planter: Planter, case: Case, kinds: Iterable[Kind]) -> Iterator[Fault]:
+    for kind in kinds:
+        for direction in ("forward", "backward"):
+            rng = random.Random(f"{case.seed} {case.id} {kind.name} {direction}")
+            if fault := planter.draw(kind, direction, rng):
+                yield fault
+
+
+def _describe(fault: Fault) -> Record:
+    kind = fault.kind
+    return {
+        "kind": kind.name,
+        "family": kind.family,
+        "direction": fault.direction,
+        "node": fault.node.name,
+    }
+
+
+def _incumbent_catches(compiled: Observation, runs: KeptYardsticks, subject: Subject) -> bool:
+    """Its rule, on our weights, inputs, cotangents and masks. In training it skips the outputs."""
+    logging.getLogger("torch._dynamo.utils").setLevel(logging.CRITICAL)
+    step = subject.steps[0]
+
+    def values(observation: Observation) -> dict[str, torch.Tensor]:
+        return {
+            key: value / step.gradient_scale if kind == "gradient" else value
+            for key, (kind, value) in observation.items()
+            if not step.training or kind != "output" or key == "loss"
+        }
+
+    tolerance = 1e-2 if step.training else 1e-3
+    return not same(values(runs.eager()), values(compiled), values(runs.reference()), tol=tolerance)
+
+
+def report(records: Sequence[Record]) -> Iterator[str]:
+    counted = [record for record in records if record["change"]]
+    yield f"{len(records)} faults planted; {len(counted)} change the float64 result.\n"
+    yield "| dtype | faults | caught | by the incumbent's rule | precision faults caught |"
+    yield "|---|---|---|---|---|"
+    for dtype in DTYPES:
+        faults = [r for r in counted if r["dtype"] == dtype and r["family"] != "precision"]
+        precision = [r for r in counted if r["dtype"] == dtype and r["family"] == "precision"]
+        if faults:
+            ours, theirs = (sum(r[by] for r in faults) for by in ("caught", "incumbent"))
+            shares = " | ".join(f"{n} ({n / len(faults):.1%})" for n in (ours, theirs))
+            narrower = f"{sum(r['caught'] for r in precision)} of {len(precision)}"
+            yield f"| {dtype} | {len(faults)} | {shares} | {narrower} |"
+    yield "\n| missed fault | dtype | model | mode | graph | node | largest change of a key |"
+    yield "|---|---|---|---|---|---|---|"
+    columns = ("kind", "dtype", "model", "mode", "direction", "node")
+    for r in sorted(counted, key=lambda record: [record[column] for column in columns]):
+        if not r["caught"] and r["family"] != "precision":
+            yield f"| {' | '.join(r[column] for column in columns)} | {r['change']:.1e} |"
+
+
+def main() -> None:
+    parser = sweep.parser(__doc__, MODELS)
+    parser.add_argument(
+        "--inductor", type=int, default=0, metavar="N", help="compile N faults a case with Inductor"
+    )
+    options = parser.parse_args()
+    sweep.run(options, partial(measure, inductor_sample=options.inductor, raw=options.raw))
+    print("\n".join(report(list(sweep.load(options.folder)))))
+
+
+if __name__ == "__main__":
+    main()
