@@ -25,10 +25,11 @@ _LINE_END = re.compile(r"\r*\n|\r")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # What pasting from a web page or a word processor leaves in a line.
 _PASTED = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\ufeff\u200b")
-_QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|(?P<comment>(?<![^\s,;"])#.*)')
+# A spreadsheet's error value, such as #REF!, is a cell and must not hide the rest of its line.
+_QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|#[A-Z/0]+[!?]|#N/A|(?P<comment>(?<![^\s,;"])#.*)')
 _QUOTED = re.compile(r'"[^"]*"')
 _DELIMITER = re.compile(r"[,;|]|\t(?![\t ]*[,;|])")
-_EXCEL_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
+_EXCEL_HINT_OR_FENCE = re.compile(r'"?sep=.?"?|```\w*', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,14 @@ def read_saved(path: Path, max_bytes: int = MAX_BYTES) -> SavedText:
     return SavedText(text, encoding, mark, first_end[0][-2:] if first_end else "\n")
 
 
+def read_lines(path: Path, max_bytes: int = MAX_BYTES) -> list[str]:
+    """The lines of a file in some language, such as TOML, for that language's own parser."""
+    lines = read_text(path, max_bytes).replace("\u00a0", " ").split("\n")
+    for number, line in enumerate(lines, 1):
+        _check_length(line, number, path)
+    return lines
+
+
 def read_rows(path: Path) -> list[Row]:
     """The rows of a table, one to a line, without blank lines and `#` comments.
 
@@ -128,13 +137,17 @@ def _guess_encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def _split_line(line: str, number: int, path: Path) -> Row:
+def _check_length(line: str, number: int, path: Path) -> None:
     if len(line) > MAX_LINE_LENGTH:
         raise InputError(f"{path}:{number}: longer than the limit of {MAX_LINE_LENGTH} characters")
+
+
+def _split_line(line: str, number: int, path: Path) -> Row:
+    _check_length(line, number, path)
     line = line.translate(_PASTED)
     comment = next((m[0] for m in _QUOTED_OR_COMMENT.finditer(line) if m["comment"]), "")
     line = line.removesuffix(comment).strip(" ")
-    if not line.strip() or _EXCEL_HINT.fullmatch(line):
+    if not line.strip() or _EXCEL_HINT_OR_FENCE.fullmatch(line):
         return Row(number, ())
     unquoted = _QUOTED.sub("x", line)
     if '"' in unquoted:

@@ -73,9 +73,13 @@ def _files_of_suite(folder: Path, suite: str) -> list[Path]:
     files = _csv_files(folder)
     if not files:
         raise InputError(f"{folder}: no .csv files in the folder of baselines")
+    return [file for file in files if _is_named_for(file, suite)]
+
+
+def _is_named_for(file: Path, suite: str) -> bool:
     names = (suite.casefold(), _OTHER_NAMES.get(suite, suite.casefold()))
     endings = tuple(f"_{name}_{mode}" for name in names for mode in MODES)
-    return [file for file in files if f"_{file.stem.casefold()}".endswith(endings)]
+    return f"_{file.stem.casefold()}".endswith(endings)
 
 
 def _stems(case: Case) -> list[str]:
@@ -93,11 +97,14 @@ def _stems(case: Case) -> list[str]:
 def _updated(path: Path, results: list[Result], changes: list[str]) -> SavedText:
     file = BaselineFile(path, read_saved(path) if path.exists() else _NEW_FILE, changes.append)
     results_of_model: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    suites = {result.case.suite for result in results}
+    suites = {suite for suite in suites if _is_named_for(path, suite)} or suites
     for result in results:
-        if column := file.status_column(result.case.dtype, result.case.mode):
-            results_of_model[result.case.model][column].append(result)
+        case = result.case
+        if case.suite in suites and (column := file.status_column(case.dtype, case.mode)):
+            results_of_model[case.model][column].append(result)
         else:
-            changes.append(f"{result.case.id}: not recorded: {path} is for another dtype or mode")
+            changes.append(f"{case.id}: not recorded: {path} is for another suite, dtype or mode")
     if not results_of_model:
         raise InputError(f"{path}: none of the results has this baseline's dtypes and mode")
     lines = file.saved.text.removesuffix("\n").split("\n")
@@ -153,9 +160,14 @@ def _new_values(
 
 def _line(cells: list[str], like: Row) -> str:
     text = io.StringIO()
+    # The reader takes any of these for a delimiter or a comment, whichever the file uses.
     needs_quotes = any(set(cell) & set(",;|#") for cell in cells)
-    quoting = csv.QUOTE_ALL if needs_quotes else csv.QUOTE_MINIMAL
-    csv.writer(text, delimiter=like.delimiter, lineterminator="", quoting=quoting).writerow(cells)
+    csv.writer(
+        text,
+        delimiter=like.delimiter,
+        lineterminator="",
+        quoting=csv.QUOTE_ALL if needs_quotes else csv.QUOTE_MINIMAL,
+    ).writerow(cells)
     return f"{text.getvalue()}  {like.comment}" if like.comment else text.getvalue()
 
 

@@ -11,7 +11,9 @@ from pytest_e2e_accuracy.selection.matrix import nearest
 from pytest_e2e_accuracy.textfile import Row, column_name, read_rows
 
 NAME_COLUMNS = ("name", "names", "model", "models", "model_name", "model_names")
+MAX_TITLE_ROWS = 5
 
+_MOST_WORDS_COMPARED = 3
 # A spreadsheet may write 1024 as 1024.0 or 1,024.
 _BATCH_SIZE = re.compile(r"\d+([., ]\d+)?")
 
@@ -64,12 +66,16 @@ def name_column(row: Row) -> int | None:
 
 
 def _title_rows(rows: list[Row], known: KnownNames) -> list[Row]:
-    """The leading rows of prose. One that starts like a model's name is a mistake instead."""
+    """The leading rows of prose. One with a model's name or a batch size is a mistake instead."""
+    rows = rows[:MAX_TITLE_ROWS]
     for count, row in enumerate(rows):
         words = " ".join(row.cells).split()
         is_prose = " " in row.cells[0] or words[0].endswith(":")
         is_entry = name_column(row) is not None or _name_in(row, None, known)
-        if is_entry or not is_prose or nearest(words[0], known.names, cutoff=0.8):
+        is_mistake = any(map(_BATCH_SIZE.fullmatch, row.cells)) or any(
+            nearest(word, known.names, cutoff=0.85) for word in words[:_MOST_WORDS_COMPARED]
+        )
+        if is_entry or is_mistake or not is_prose:
             return rows[:count]
     return rows
 

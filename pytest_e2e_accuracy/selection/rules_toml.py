@@ -16,7 +16,7 @@ from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.matrix import choose
 from pytest_e2e_accuracy.selection.rules import DEFAULT_RERUNS, SELECTORS, Expect, Rule
-from pytest_e2e_accuracy.textfile import MAX_LINE_LENGTH, read_text
+from pytest_e2e_accuracy.textfile import read_lines
 
 MAX_RULES_BYTES = 2**20
 MAX_RERUNS = 100
@@ -34,7 +34,7 @@ _HEADER = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""", re.IGNORECASE)
 
 
 def read_toml_rules(path: Path) -> list[Rule]:
-    lines = read_text(path, MAX_RULES_BYTES).split("\n")
+    lines = read_lines(path, MAX_RULES_BYTES)
     tables = _parse(path, lines)
     starts = [number for number, line in enumerate(lines, 1) if _HEADER.match(line)]
     rules = []
@@ -48,11 +48,6 @@ def read_toml_rules(path: Path) -> list[Rule]:
 
 
 def _parse(path: Path, lines: list[str]) -> list[dict[str, Any]]:
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_LINE_LENGTH:
-            raise InputError(
-                f"{path}:{number}: longer than the limit of {MAX_LINE_LENGTH} characters"
-            )
     # One spelling for the headers, or `[[Rule]]` and `[[rule]]` would lose their order.
     text = "\n".join(line.lower() if _HEADER.match(line) else line for line in lines)
     try:

@@ -12,7 +12,7 @@ from pytest_e2e_accuracy.case import DTYPES, MODES
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.selection.rules import Expect, Rule
 from pytest_e2e_accuracy.selection.rules_toml import MAX_RULES_BYTES
-from pytest_e2e_accuracy.textfile import read_text
+from pytest_e2e_accuracy.textfile import read_lines
 
 MAX_DEPTH = 20
 
@@ -62,14 +62,14 @@ def _cases_left_out(section: Section) -> Where | None:
 def _compose(path: Path) -> yaml.Node:
     """The document as nodes, which know their lines and leave aliases unexpanded."""
     # YAML forbids the tabs that editors put in; a name never holds one.
-    text = read_text(path, MAX_RULES_BYTES).expandtabs(4)
+    text = "\n".join(read_lines(path, MAX_RULES_BYTES)).expandtabs(4)
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                line = event.start_mark.line + 1
+                line = event.start_mark.line + 1 if event.start_mark else 1
                 raise InputError(f"{path}:{line}: nested deeper than the limit of {MAX_DEPTH}")
         root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

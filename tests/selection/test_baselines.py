@@ -168,8 +168,9 @@ def test_an_update_says_what_it_leaves_out(path):
     path.write_text(BY_DTYPE)
     flaky = Expectation().settle(case(dtype="float16"), [attempt("crash"), attempt("pass")])
     others = [result(case("A"), "skipped"), result(case(mode="inference"), "OOM")]
+    others.append(result(case("Cow", suite="farm"), "OOM"))
     changes = update_baseline(path, [result(case(), "pass"), flaky, *others])
-    assert [" not recorded: " in line for line in changes] == [True] * 3
+    assert [" not recorded: " in line for line in changes] == [True] * 4
     assert path.read_text() == BY_DTYPE
 
 

@@ -78,6 +78,8 @@ def test_a_title_is_not_dropped_in_silence(read):
         ("T5Smal big batch\nT5Small\n", "txt:1: .*'T5Small'"),
         ("T5Small AlbertForMaskedLM\nT5Small\n", "txt:1: "),
         ("name,batch\nT5Small,AlbertForMaskedLM\n", "txt:2: "),
+        ("My Model,8\nT5Small\n", "txt:1: "),
+        ("- AlbertForMaskedLM\nT5Small\n", "txt:1: "),
         ("T5Small\nsome prose here\n", "txt:2: "),
         ("T5Small\n,8\n", "txt:2: "),
         ("T5Small\nsuite::T5Small\n", "txt:2: "),

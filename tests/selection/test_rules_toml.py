@@ -113,7 +113,7 @@ def test_mistakes_are_errors(read, text, message):
 
 
 @seeded
-@given(letter_cases, st.sampled_from(["", " ", "\t"]), st.sampled_from("'\""), st.data())
+@given(letter_cases, st.sampled_from(["", " ", "\t", "\u00a0"]), st.sampled_from("'\""), st.data())
 def test_the_same_rule_however_saved(read, recase, gap, quote, data):
     pairs = {"expect": "failure", "model": "Net", "dtype": "amp_fp16", "status": "OOM"}
     lines = [

@@ -30,13 +30,16 @@ def test_cells_survive_any_way_of_saving(tmp_path, rows, data):
         ('"a, b";1,5', ("a, b", "1,5")),
         ('"say ""hi""",2', ('say "hi"', "2")),
         ('"a # b",c#d # comment', ("a # b", "c#d")),
+        ("a,#REF!,c", ("a", "#REF!", "c")),
         ("a,,c,,", ("a", "", "c")),
         ("\u201ca\u201d,\u00a08\u200b", ("a", "8")),
         ("\ufeffa|8", ("a", "8")),
     ],
 )
 def test_cells_of_a_line(tmp_path, line, cells):
-    (path := tmp_path / "table").write_text(f'sep=;\n"# quoted comment",,\n;;\n{line}\n', "utf-8")
+    (path := tmp_path / "table").write_text(
+        f'sep=;\n"# quoted comment",,\n;;\n{line}\n```', "utf-8"
+    )
     assert [(row.line, row.cells) for row in read_rows(path)] == [(4, cells)]
 
 
