@@ -1,0 +1,78 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.workflows.runner import ACCURACY, INPUTS, ROOT, WORKFLOWS, WorkflowRun
+
+
+@pytest.mark.parametrize("path", sorted(WORKFLOWS.glob("*.yml")), ids=lambda path: path.name)
+def test_permissions_are_read_only_and_shell_lines_hold_no_expression(path):
+    workflow = yaml.safe_load(path.read_text())
+    for job in workflow["jobs"].values():
+        assert set((workflow["permissions"] | job.get("permissions", {})).values()) == {"read"}
+        assert not any("${{" in step.get("run", "") for step in job.get("steps", ()))
+
+
+def test_the_report_does_not_wait_for_a_green_matrix():
+    assert "!cancelled()" in ACCURACY["jobs"]["report"]["if"]
+    assert ACCURACY["jobs"]["check"]["strategy"]["fail-fast"] is False
+
+
+def test_the_commands_need_no_other_package():
+    """The report job installs with --no-deps."""
+    command = [sys.executable, "-S", "-c", "import pytest_e2e_accuracy.cli"]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+
+
+def test_the_manual_lists_every_input():
+    table = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs" / "ci.md").read_text(), re.MULTILINE)
+    assert table == list(INPUTS)
+
+
+def test_this_repositorys_nightly_plans_the_whole_matrix(tmp_path):
+    inputs = yaml.safe_load((WORKFLOWS / "nightly.yml").read_text())["jobs"]["cpu"]["with"]
+    assert (ROOT / inputs["setup"]).is_file()
+    outputs = WorkflowRun(tmp_path, 1, None, **inputs).plan().outputs
+    jobs = json.loads(outputs["matrix"])["include"]
+    assert len({(job["dtype"], job["mode"], job["shard"]) for job in jobs}) == 5 * 2 * 2
+    assert outputs["parts"].split() == [job["part"] for job in jobs]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"device": ""}, "must name a device"),
+        ({"device": "auto"}, "must name a device"),
+        ({"suites": " , "}, "'suites' is empty"),
+        ({"suites": "a/b,a.b"}, "differ only in punctuation"),
+        ({"dtypes": "fp16"}, "did you mean 'float16'"),
+        ({"shards": 0}, "whole number from 1"),
+        ({"shards": 26}, "260 jobs"),
+    ],
+)
+def test_inputs_that_would_check_less_than_meant_stop_the_plan(tmp_path, inputs, message):
+    job = WorkflowRun(tmp_path, 1, None, **{"device": "xpu", **inputs}).plan()
+    assert job.failed_steps == ["Plan the matrix"]
+    assert message in job.log
+
+
+def test_the_previous_run_is_the_latest_earlier_one_of_this_branch():
+    def artifact(run_id, branch="main", repository=1, expired=False):
+        run = {"head_branch": branch, "repository_id": 1, "head_repository_id": repository}
+        return {"expired": expired, "workflow_run": {"id": run_id, **run}}
+
+    artifacts = [artifact(3), artifact(5), artifact(9), artifact(10), artifact(8, "topic")]
+    artifacts += [artifact(7, repository=2), artifact(6, expired=True)]
+    output = subprocess.check_output(
+        [sys.executable, ROOT / ".github" / "scripts" / "previous_run.py"],
+        input=json.dumps({"artifacts": artifacts}),
+        env=os.environ | {"GITHUB_RUN_ID": "9", "GITHUB_REF_NAME": "main", "GITHUB_BASE_REF": ""},
+        text=True,
+    )
+    assert output == "run=5\n"
