@@ -31,6 +31,8 @@ _KEYS = ("expect", "reason", *SELECTORS, "versions", *_OWNER_OF_KEY)
 _CHOICES = {"dtype": DTYPES, "mode": MODES, "size": [size for size in SIZES if size != "auto"]}
 _FAILURES = [status.value for status in Status if status not in (Status.PASS, Status.SKIPPED)]
 _HEADER = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""", re.IGNORECASE)
+# tomllib's time grows with the square of a dotted key's depth.
+_DEEP_KEY = re.compile(r"""(?:\.\s*+[\w"'-]++\s*+){100}""")
 
 
 def read_toml_rules(path: Path) -> list[Rule]:
@@ -48,6 +50,9 @@ def read_toml_rules(path: Path) -> list[Rule]:
 
 
 def _parse(path: Path, lines: list[str]) -> list[dict[str, Any]]:
+    for number, line in enumerate(lines, 1):
+        if _DEEP_KEY.search(line):
+            raise InputError(f"{path}:{number}: nested too deeply for a rules file")
     # One spelling for the headers, or `[[Rule]]` and `[[rule]]` would lose their order.
     text = "\n".join(line.lower() if _HEADER.match(line) else line for line in lines)
     try:

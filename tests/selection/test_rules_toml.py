@@ -94,6 +94,7 @@ def test_a_message_narrows_a_failure(read):
         (SKIP + 'versions = { torch = "2.11" }', "not a range of torch versions"),
         (SKIP + "model = Net", "toml:4: not TOML"),
         (SKIP + "model = " + "[" * 3000, "nested too deeply"),
+        (SKIP + "a." * 3000 + "a = 1", "toml:4: nested too deeply"),
         (SKIP.replace("why", " "), "'reason' must be text"),
         (SKIP.replace("[[rule]]", "[rule]"), "double brackets"),
         (SKIP.replace("rule", "rules"), "did you mean 'rule'"),
