@@ -76,7 +76,7 @@ def _warnings(pairs: list[tuple[Result, Result]], old_label: str, new_label: str
 
 def _comparable(result: Result) -> dict[str, str]:
     extra = {"attention": result.case.attention, "options": " ".join(sorted(result.case.options))}
-    return phrases.settings_of(result) | extra
+    return phrases.settings_of(result) | extra | {"device": result.case.device.partition(":")[0]}
 
 
 def _regression_sections(regressions: list[Result], where: str) -> list[Section]:

@@ -11,6 +11,7 @@ _UNPRINTABLE = re.compile(
 )
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 _WORKFLOW_COMMAND = re.compile(r"^\s*:(?=:)|##(?=\[)")
+_LIST_NUMBER = re.compile(r"^[0-9]+(?=[.)](?: |$))")
 _PLAIN_WORD = re.compile(r"(?!.*www\.)\(?(?:[^\W_]+(?:[-_./+=',][^\W_]+)*%?)?[).,:;]*", re.I)
 
 
@@ -37,7 +38,8 @@ def shorten(text: str, length: int) -> str:
 def markdown(text: str) -> str:
     """Words that could be markup go in code spans, where GitHub links and mentions nothing."""
     words = log_line(text).split()
-    return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code_span(word) for word in words)
+    text = " ".join(word if _PLAIN_WORD.fullmatch(word) else _code_span(word) for word in words)
+    return _LIST_NUMBER.sub(r"\g<0>\\", text)
 
 
 def code_block(commands: Iterable[str]) -> str:

@@ -4,8 +4,23 @@ const VERDICTS_WORST_FIRST = ["fail", "unchecked", "pass"];
 const VERDICT_SIGNS = { fail: "✕", unchecked: "◇", pass: "" };
 
 const caseHash = (id) => `#${new URLSearchParams({ case: id })}`;
-const headRow = (names) => html("thead", {}, html("tr", {}, names.map((name) => html("th", {}, name))));
-const bullets = (lines) => lines.length > 0 && html("ul", {}, lines.map((line) => html("li", {}, line)));
+const headRow = (names) =>
+  html(
+    "thead",
+    {},
+    html(
+      "tr",
+      {},
+      names.map((name) => html("th", {}, name)),
+    ),
+  );
+const bullets = (lines) =>
+  lines.length > 0 &&
+  html(
+    "ul",
+    {},
+    lines.map((line) => html("li", {}, line)),
+  );
 
 function summaryPane(index, cellOfId) {
   const sections = index.sections.map(({ title, lines, header, rows }) => {
@@ -16,21 +31,39 @@ function summaryPane(index, cellOfId) {
       return id ? html("a", { href: caseHash(id) }, text) : text;
     };
     const drawRow = ([first, ...rest]) =>
-      html("tr", {}, [linked(first), ...rest].map((cell) => html("td", {}, cell)));
+      html(
+        "tr",
+        {},
+        [linked(first), ...rest].map((cell) => html("td", {}, cell)),
+      );
     const [list, body] = [html("ul"), html("tbody")];
     const moreLines = growing(list, lines, (line) => html("li", {}, linked(line)), 30);
     const moreRows = growing(body, rows, drawRow, 15);
     const table = rows.length > 0 && html("table", {}, headRow(header), body);
-    return html("section", {}, html("h3", {}, title), lines.length > 0 && list, moreLines, table, moreRows);
+    return html(
+      "section",
+      {},
+      html("h3", {}, title),
+      lines.length > 0 && list,
+      moreLines,
+      table,
+      moreRows,
+    );
   });
-  const hint = html("p", { class: "quiet" }, "Pick a case in the heat map to see every key's error.");
+  const hint = html(
+    "p",
+    { class: "quiet" },
+    "Pick a case in the heat map to see every key's error.",
+  );
   return [html("h2", {}, "Summary"), hint, ...sections, environmentPane(index.machines[0], true)];
 }
 
 function environmentPane(facts, open) {
   if (facts.length === 0) return null;
   const isPackage = ([name]) => name.startsWith("packages.");
-  const packages = facts.filter(isPackage).map(([name, value]) => [name.slice("packages.".length), value]);
+  const packages = facts
+    .filter(isPackage)
+    .map(([name, value]) => [name.slice("packages.".length), value]);
   return html(
     "details",
     open ? { open: "" } : {},
@@ -43,7 +76,13 @@ function environmentPane(facts, open) {
 function keysOf(attempt, names) {
   const { name, kind, verdict, remark, ...figures } = attempt.keys;
   return name.map((number, at) => {
-    const key = { at, name: names[number], kind: kind[at], verdict: verdict[at], remark: remark[at] };
+    const key = {
+      at,
+      name: names[number],
+      kind: kind[at],
+      verdict: verdict[at],
+      remark: remark[at],
+    };
     for (const [column, values] of Object.entries(figures)) key[column] = toNumber(values[at]);
     const measured = key.error !== null && key.allowed > 0;
     key.ratio = measured ? key.error / key.allowed : key.verdict === "fail" ? Infinity : null;
@@ -62,14 +101,27 @@ function keyTable(keys, point) {
       "tr",
       { class: key.verdict, pointerenter: () => point(key.at) },
       html("td", { title: key.verdict }, VERDICT_SIGNS[key.verdict]),
-      html("td", {}, key.name, key.remark && html("div", { class: "quiet" }, key.remark)),
+      html(
+        "td",
+        {},
+        breakable(key.name),
+        key.remark && html("div", { class: "quiet" }, key.remark),
+      ),
       [key.error, key.eager, key.allowed].map((value) => html("td", {}, figure(value))),
       html("td", {}, multiple(key.ratio)),
       html("td", {}, figure(key.resolution)),
     );
   const holder = html("div");
-  const search = html("input", { type: "search", placeholder: "Filter keys", "aria-label": "Filter keys" });
-  const order = html("select", { "aria-label": "Order of keys" }, ["worst first", "model order"].map((text) => html("option", {}, text)));
+  const search = html("input", {
+    type: "search",
+    placeholder: "Filter keys",
+    "aria-label": "Filter keys",
+  });
+  const order = html(
+    "select",
+    { "aria-label": "Order of keys" },
+    ["worst first", "model order"].map((text) => html("option", {}, text)),
+  );
   const draw = () => {
     const wanted = search.value.trim().toLowerCase();
     const shown = keys.filter((key) => `${key.name} ${key.remark}`.toLowerCase().includes(wanted));
@@ -79,8 +131,10 @@ function keyTable(keys, point) {
     const head = headRow(["", "key", "compiled", "eager", "limit", "× limit", "resolution"]);
     replaceContent(holder, html("table", { class: "keys" }, head, body), more);
   };
+  search.addEventListener("input", draw);
+  order.addEventListener("change", draw);
   draw();
-  return [html("p", { class: "controls", input: draw }, search, order), holder];
+  return [html("p", { class: "controls" }, search, order), holder];
 }
 
 function attemptPane(attempt, names, width) {
@@ -91,15 +145,22 @@ function attemptPane(attempt, names, width) {
     plot.point([...keys].sort(worstFirst)[0].at);
     parts.push(plot.node, ...keyTable(keys, plot.point));
   }
-  for (const [label, text] of attempt.texts) parts.push(html("h3", {}, label), html("pre", {}, text));
-  return [...parts, html("details", {}, html("summary", {}, "How it ran"), factList(attempt.facts))];
+  for (const [label, text] of attempt.texts)
+    parts.push(html("h3", {}, label), html("pre", {}, text));
+  return [
+    ...parts,
+    html("details", {}, html("summary", {}, "How it ran"), factList(attempt.facts)),
+  ];
 }
 
 function reproducePane(command) {
   const text = html("pre", { class: "command" }, command);
   const click = async (event) => {
     getSelection().selectAllChildren(text);
-    const copied = await navigator.clipboard?.writeText(command).then(() => true, () => false);
+    const copied = await navigator.clipboard?.writeText(command).then(
+      () => true,
+      () => false,
+    );
     event.target.textContent = copied ? "Copied" : "Selected: press Ctrl+C";
   };
   return [html("h3", {}, "Reproduce", html("button", { click }, "Copy")), text];
@@ -109,12 +170,20 @@ function casePane(cell, row, index, width) {
   const back = html("a", { href: "#", class: "back" }, "Summary");
   const badge = html("span", { class: `badge ${cell.outcome}` }, outcomeLabel(cell.outcome));
   if (cell.outcome === "lost") {
-    return [back, html("h2", {}, cell.id, badge), html("p", {}, "It was selected, and never finished.")];
+    return [
+      back,
+      html("h2", {}, cell.id, badge),
+      html("p", {}, "It was selected, and never finished."),
+    ];
   }
   const details = row.cases[cell.id];
   const holder = html("div");
   const tabs = details.attempts.map((attempt, number) =>
-    html("button", { click: () => show(number) }, `${number + 1}: ${attempt.status}, seed ${attempt.seed}`),
+    html(
+      "button",
+      { click: () => show(number) },
+      `${number + 1}: ${attempt.status}, seed ${attempt.seed}`,
+    ),
   );
   const show = (number) => {
     tabs.forEach((tab, at) => tab.setAttribute("aria-pressed", at === number));
@@ -123,12 +192,13 @@ function casePane(cell, row, index, width) {
   // Of a flaky pass, the attempt to look at is the one that failed.
   const firstFailed = details.attempts.findIndex((attempt) => attempt.status !== "pass");
   show(cell.outcome === "flaky" ? Math.max(firstFailed, 0) : details.decisive);
+  const causes = details.triage.filter(([label]) => label === "cause");
   const settings = Object.entries(details.settings).map((pair) => pair.join(" "));
   return [
     back,
     html("h2", {}, details.title, badge),
     html("p", { class: "quiet" }, [cell.suite, ...settings].join(", ")),
-    bullets(details.remarks),
+    bullets([...details.remarks, ...causes.map(([, cause]) => `Triage: ${cause}`)]),
     tabs.length > 1 && html("p", { class: "controls attempts" }, "Attempt", tabs),
     holder,
     ...(details.triage.length > 0 ? [html("h3", {}, "Triage"), factList(details.triage)] : []),

@@ -46,8 +46,15 @@ function multiple(ratio) {
   return ratio.toFixed(ratio < 1 ? 2 : ratio < 10 ? 1 : 0);
 }
 
+// A long key wraps at its dots.
+const breakable = (name) => name.split(/(?=\.)/).flatMap((part) => [html("wbr"), part]);
+
 const factList = (facts) =>
-  html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+  html(
+    "dl",
+    {},
+    facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]),
+  );
 
 // Shows the first few of what may be thousands of items, and the rest on request.
 function growing(parent, items, draw, firstCount) {

@@ -26,5 +26,6 @@ async function start() {
 }
 
 start().catch((error) => {
-  byId("detail").textContent = `This browser cannot show the report, or the file is damaged: ${error}`;
+  byId("detail").textContent =
+    `This browser cannot show the report, or the file is damaged: ${error}`;
 });

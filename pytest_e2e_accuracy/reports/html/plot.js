@@ -15,7 +15,13 @@ const errorWhen = (verdict) => (key) => (key.verdict === verdict ? plottedError(
 const SERIES = [
   { name: "eager", label: "eager", mark: "circle", size: 1.25, value: (key) => key.eager },
   { name: "pass", label: "compiled", mark: "circle", size: 0.8, value: errorWhen("pass") },
-  { name: "unchecked", label: "unchecked", mark: "diamond", size: 1.6, value: errorWhen("unchecked") },
+  {
+    name: "unchecked",
+    label: "unchecked",
+    mark: "diamond",
+    size: 1.6,
+    value: errorWhen("unchecked"),
+  },
   { name: "fail", label: "compiled, failing", mark: "cross", size: 1.3, value: errorWhen("fail") },
 ];
 
@@ -36,7 +42,10 @@ function errorScale(keys) {
     if (value <= 0) return bottom + PLOT.lane - 4;
     return bottom - ((Math.log10(value) - low) / (high - low)) * (bottom - top);
   };
-  const ticks = [["0", y(0)], ["inf", y(Infinity)]];
+  const ticks = [
+    ["0", y(0)],
+    ["inf", y(Infinity)],
+  ];
   for (let power = low; power <= high; power += Math.ceil((high - low) / 8)) {
     ticks.push([`1e${power}`, y(10 ** power)]);
   }
@@ -61,7 +70,9 @@ function limitShapes(keys, edge, y) {
     const joined = steps[number - 1]?.[0] === at - 1;
     return `${joined ? "L" : "M"}${edge(at)},${height}H${edge(at + 1)}`;
   });
-  const area = steps.map(([at, height]) => `M${edge(at)},${height}H${edge(at + 1)}V${PLOT.top}H${edge(at)}z`);
+  const area = steps.map(
+    ([at, height]) => `M${edge(at)},${height}H${edge(at + 1)}V${PLOT.top}H${edge(at)}z`,
+  );
   return [
     svg("path", { class: "too-far", d: area.join("") }),
     svg("path", { class: "limit", d: line.join("") }),
@@ -69,11 +80,14 @@ function limitShapes(keys, edge, y) {
 }
 
 function plotLegend(series) {
-  const sample = (name, d) => svg("svg", { width: 18, height: 12 }, svg("path", { class: name, d }));
+  const sample = (name, d) =>
+    svg("svg", { width: 18, height: 12 }, svg("path", { class: name, d }));
   return html(
     "p",
     { class: "legend" },
-    series.map((one) => html("span", {}, sample(one.name, MARKS[one.mark](9, 6, 3.4 * one.size)), one.label)),
+    series.map((one) =>
+      html("span", {}, sample(one.name, MARKS[one.mark](9, 6, 3.4 * one.size)), one.label),
+    ),
     html("span", {}, sample("limit", "M0,6H18"), "limit"),
     html("span", { class: "quiet" }, "error relative to float64"),
   );
@@ -89,7 +103,9 @@ function plotKeys(keys, width) {
   const marks = present.map(({ name, mark, size, value }) => {
     // One failing key among thousands must still catch the eye.
     const r = size * (name === "fail" ? Math.max(radius, 2.6) : radius);
-    const d = keys.map((key, at) => (value(key) === null ? "" : MARKS[mark](edge(at + 0.5), y(value(key)), r)));
+    const d = keys.map((key, at) =>
+      value(key) === null ? "" : MARKS[mark](edge(at + 0.5), y(value(key)), r),
+    );
     return svg("path", { class: name, d: d.join("") });
   });
 
@@ -112,14 +128,26 @@ function plotKeys(keys, width) {
   const label = `The errors of ${keys.length} keys, which the table below also gives`;
   const picture = svg(
     "svg",
-    { class: "plot", viewBox: `0 0 ${width} ${PLOT.height}`, role: "img", "aria-label": label, tabindex: 0, pointermove, keydown },
+    {
+      class: "plot",
+      viewBox: `0 0 ${width} ${PLOT.height}`,
+      role: "img",
+      "aria-label": label,
+      tabindex: 0,
+      pointermove,
+      keydown,
+    },
     ticks.flatMap(([text, height]) => [
       svg("path", { class: "grid", d: `M${PLOT.left},${height}H${width - PLOT.right}` }),
       svg("text", { x: PLOT.left - 6, y: height + 4, "text-anchor": "end" }, text),
     ]),
     kindLabels(keys, edge),
     limitShapes(keys, edge, y),
-    svg("text", { x: (width + PLOT.left) / 2, y: PLOT.height - 5, "text-anchor": "middle" }, "keys, in model order"),
+    svg(
+      "text",
+      { x: (width + PLOT.left) / 2, y: PLOT.height - 5, "text-anchor": "middle" },
+      "keys, in model order",
+    ),
     cursor,
     marks,
   );

@@ -1,0 +1,177 @@
+"""The page, in a real browser."""
+
+import math
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.action_chains import ActionChains
+from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.ui import Select, WebDriverWait
+
+from pytest_e2e_accuracy.case import DTYPES, MODES
+from pytest_e2e_accuracy.reports.html import write_html
+from pytest_e2e_accuracy.result import Outcome, Status, Triage, Verdict
+from tests.reports.samples import ENVIRONMENT, HOSTILE, attempt, failing, flaky, key, result, run
+
+CATEGORY = "huggingface_float16_training"
+FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1500,1000"
+)
+ALBERT_KEYS = (
+    key("logits", 0.0),
+    key("embed.grad", 0.4),
+    key("noisy.grad", verdict=Verdict.UNCHECKED),
+    key("kink.grad", second_look=True),
+    key("nan.grad", math.inf),
+)
+TRIAGE = Triage(stage="inductor", module="encoder.norm", cause="a masked reduction")
+RUN = run(
+    result("Albert", attempt(*ALBERT_KEYS), triage=TRIAGE),
+    result("Albert", case={"mode": "inference"}),
+    flaky("Bert"),
+    failing("Deberta", outcome=Outcome.EXPECTED_FAILURE, reason="known"),
+    result("Gone", attempt(status=Status.SKIPPED)),
+    result("T5", attempt(status=Status.CRASH, message="SIGSEGV", output_tail="last words")),
+    lost=["huggingface_amp_bf16_training::Bert"],
+    case_environments={f"{CATEGORY}::T5": ENVIRONMENT | {"os": "Ubuntu 24.04"}},
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    binary = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    driver = shutil.which("chromedriver")
+    if not (binary and driver):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    for flag in [*FLAGS.split(), *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
+
+class Page:
+    def __init__(self, browser, path):
+        self.browser, self.path = browser, path
+
+    def load(self, saved):
+        write_html(self.path, saved)
+        self.browser.get(self.path.as_uri())
+        self.wait_for("Pick a case")
+
+    def find(self, selector):
+        return self.browser.find_element(By.CSS_SELECTOR, selector)
+
+    def each(self, selector, expression="node.textContent"):
+        script = f"return [...document.querySelectorAll(arguments[0])].map(node => {expression})"
+        return self.browser.execute_script(script, selector)
+
+    def wait_for(self, text):
+        WebDriverWait(self.browser, 60, 0.05).until(lambda _: text in self.each("#detail")[0])
+
+    def open(self, model):
+        self.find(f'#grid a[title^="{CATEGORY}::{model}"]').click()
+        self.wait_for("float16 training on cuda")
+        return self.each("#detail")[0]
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    yield Page(browser, tmp_path / "report.html")
+    # Script errors, and any request that the page's own policy blocked.
+    assert browser.get_log("browser") == []
+
+
+def test_the_heat_map_needs_no_colour_and_can_be_filtered(page):
+    page.load(RUN)
+    assert page.each("#grid tbody tr", "[...node.cells].map(cell => cell.textContent)") == [
+        ["Albert", "✕ ∞*", "", "✓ 0.03"],
+        ["T5", "✕ crash", "", ""],
+        ["Bert", "↻ 0.03", "? lost", ""],
+        ["Deberta", "≈ 100", "", ""],
+        ["Gone", "\N{EN DASH} skip", "", ""],
+    ]
+    assert page.find("#settings").text.startswith("size tiny, tolerance 1")
+    assert "Triage: a masked reduction (1 case)" in page.each("#detail h3")
+
+    page.find("#outcomes .failed").click()
+    assert page.each("#grid tbody th") == ["Albert", "T5"]
+    page.find("#outcomes .failed").click()
+    Select(page.find("#mode")).select_by_visible_text("training")
+    assert page.find("#shown").text == "6 of 7 cases shown."
+    page.find("#search").send_keys("DENSE.bias")
+    assert page.each("#grid tbody th") == ["Bert"]
+
+
+def test_a_case_plots_every_key_against_eager_and_the_limit(page):
+    page.load(RUN)
+    text = page.open("Albert")
+    command = RUN.results[0].case.reproduce_command()
+    for expected in ("encoder.norm", "cleared on a second look", "1 key unchecked", command):
+        assert expected in text
+    assert page.each(".keys tbody td:nth-child(2)")[:3] == ["nan.grad", "embed.grad", "noisy.grad"]
+
+    def marks(series):
+        (path,) = page.each(f".plot path.{series}", "node.getAttribute('d')")
+        return path.count("M")
+
+    assert [marks(name) for name in ("eager", "pass", "fail", "unchecked")] == [5, 2, 2, 1]
+    limit, failures, eager = (page.find(f".plot path.{n}").rect for n in ("limit", "fail", "eager"))
+    assert failures["y"] + failures["height"] < limit["y"] < eager["y"]
+
+    Select(page.find(".controls select")).select_by_visible_text("model order")
+    page.find(".controls input").send_keys("n")
+    assert page.each(".keys tbody tr", "node.className") == ["unchecked", "pass", "fail"]
+
+    unchecked = page.find(".plot path.unchecked")
+    ActionChains(page.browser, duration=0).move_to_element(unchecked).perform()
+    assert page.find(".readout b").text == "noisy.grad"
+
+
+def test_attempts_the_keyboard_and_links_to_a_case(page):
+    page.load(RUN)
+    text = page.open("T5")
+    assert "last words" in text
+    assert "Ubuntu 24.04" in text
+    page.browser.switch_to.active_element.send_keys(Keys.ARROW_DOWN)
+    page.wait_for("Flaky: passed on attempt 2")
+    page.browser.refresh()
+    page.wait_for("Flaky: passed on attempt 2")
+    assert "worst dense.bias.grad" in page.find(".verdict").text
+    page.find(".attempts button:last-child").click()
+    assert page.find(".verdict").text == "pass"
+
+
+def test_names_stay_text(page):
+    found = Triage(module=HOSTILE, cause=HOSTILE)
+    failure = failing(HOSTILE, HOSTILE, triage=found, reason=HOSTILE)
+    page.load(run(failure, environment={"meta": {HOSTILE: HOSTILE}}, started=HOSTILE))
+    assert page.each("#grid tbody th") == [HOSTILE]
+    assert page.each("img") == []
+    page.open("<")
+    assert page.each(".keys td:nth-child(2)") == [HOSTILE]
+    assert page.each("img") == []
+
+
+def test_a_large_run_stays_small_and_draws_keys_only_on_request(page):
+    many_keys = attempt(*(key(f"layer.{n}.weight.grad", 1e-5 * n) for n in range(1500)))
+    results = [
+        result(f"M{number}", case={"dtype": dtype, "mode": mode})
+        for number in range(500)
+        for dtype in DTYPES
+        for mode in MODES
+    ]
+    page.load(run(result("Wide", many_keys), *results))
+    assert page.path.stat().st_size < 1_000_000
+    assert len(page.each("#grid a")) == 5001
+    page.open("Wide")
+    assert len(page.each(".keys tbody tr")) < 20
+    page.find("#detail .more").click()
+    assert len(page.each(".keys tbody tr")) == 1500
