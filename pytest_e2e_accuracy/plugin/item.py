@@ -37,5 +37,6 @@ class CaseItem(pytest.Item):
             return str(excinfo.value)
         return super().repr_failure(excinfo, style)
 
-    def reportinfo(self) -> tuple[Path, None, str]:
-        return self.path / self.case.category, None, f"{self.case.model} ({self.case.category})"
+    def reportinfo(self) -> tuple[Path, int, str]:
+        # pytest's `skip` mark insists on a line number.
+        return self.path / self.case.category, 0, f"{self.case.model} ({self.case.category})"

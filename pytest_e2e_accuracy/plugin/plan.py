@@ -57,6 +57,11 @@ def make_plan(config: pytest.Config, settings: Settings) -> Plan:
 
     added = [suite for suites in config.hook.pytest_e2e_suites(config=config) for suite in suites]
     suite = resolve_suite(settings.suite, added)
+    if suite.source and (settings.batch_size or settings.pretrained or settings.attention):
+        raise InputError(
+            "--e2e-batch-size, --e2e-pretrained and --e2e-attention do not apply to .py files: "
+            "there, build() decides"
+        )
     models = model_names(suite, settings.model_list, notices.append)
     template = case_of(settings, suite=suite.name, builder=suite.builder, source=suite.source)
     dtypes = parse_dtypes(settings.dtypes) if settings.dtypes else [template.dtype]
