@@ -18,6 +18,7 @@ Alone = Literal["", "card", "machine"]
 CONTEXT = int(0.7 * GIB)
 """What a live process holds on its card, even between stages."""
 _SHARE_FOR_CONTEXTS = 0.4
+_USABLE_SHARE = 0.95
 _SHORT_STAGE = "judge"
 
 
@@ -46,7 +47,7 @@ class Admission:
         self.retired: set[int] = set()
         self._cores = cores
         self._cases_per_card = cases_per_card
-        self._host: Pool[Ticket] = Pool(host_memory)
+        self._host: Pool[Ticket] = Pool(int(host_memory * _USABLE_SHARE))
         self._cards: dict[int, Pool[Ticket]] = {}
         self._no_card: Pool[Ticket] = Pool(0)
         self._queue: list[Ticket] = []
@@ -54,7 +55,7 @@ class Admission:
 
     def enter(self, ticket: Ticket) -> None:
         for card, capacity in ticket.cards.items():
-            self._cards.setdefault(card, Pool(capacity))
+            self._cards.setdefault(card, Pool(int(capacity * _USABLE_SHARE)))
         self._queue.append(ticket)
 
     def reserve(

@@ -48,7 +48,9 @@ def has_failed(attempt: Attempt) -> bool:
 
 def stopped_short(attempt: Attempt) -> bool:
     """Whether it failed as a case does when its card dies."""
-    return attempt.status in _STOPPED_SHORT
+    return attempt.status in _STOPPED_SHORT or (
+        attempt.status is Status.INCONCLUSIVE and bool(attempt.traceback)
+    )
 
 
 def retry_alone(attempt: Attempt, around: Circumstances, *, card_was_lost: bool) -> Retry | None:

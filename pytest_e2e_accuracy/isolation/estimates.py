@@ -38,6 +38,8 @@ class Estimates:
 
     def correct(self, case: Case, size: str, stage: str, estimate: int) -> int:
         """By the closest thing measured: this case, this model in another dtype, or any case."""
+        # At the first reserve, `auto` may not have told its choice.
+        size = size or ("tiny" if case.device == "cpu" else "full")
         ratios = self._ratios.get(_family(case, size, stage), {})
         if case.dtype in ratios:
             return int(estimate * ratios[case.dtype] * _MARGIN)

@@ -13,6 +13,7 @@ from pytest_e2e_accuracy.check import probe as probing
 from pytest_e2e_accuracy.check import torch_internals
 from pytest_e2e_accuracy.check.entry import check_case
 from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.isolation import warm_up
 from pytest_e2e_accuracy.result import Attempt
 
 Data = dict[str, Any]
@@ -23,12 +24,17 @@ def preload(builder: str) -> None:
     torch.set_num_threads(1)
     torch_internals.set_compile_threads(1)
     torch_internals.warm_up(compile_for_cpu=False)
-    if builder and (warm_up := getattr(importlib.import_module(builder), "warm_up", None)):
-        warm_up()
+    warm_up.import_compiler()
+    if builder and hasattr(module := importlib.import_module(builder), "warm_up"):
+        module.warm_up()
 
 
-def preload_for_cpu(backend: str) -> None:
-    torch_internals.warm_up(compile_for_cpu=backend == "inductor")
+def preload_for_inductor(on_cpu: bool) -> None:
+    if on_cpu:
+        torch_internals.warm_up(compile_for_cpu=True)
+        warm_up.precompile_header()
+    else:
+        warm_up.fingerprint_libraries()
 
 
 def probe(host: Host, case: Data) -> Data:

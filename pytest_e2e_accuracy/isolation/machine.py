@@ -129,8 +129,8 @@ class Machine:
         probe: Probe | None = None,
     ) -> Job:
         preload: list[tuple[str, list[Any]]] = [(f"{self._jobs}:preload", [case.builder])]
-        if probe and probe.device == "cpu":
-            preload.append((f"{self._jobs}:preload_for_cpu", [case.backend]))
+        if probe and case.backend == "inductor":
+            preload.append((f"{self._jobs}:preload_for_inductor", [probe.device == "cpu"]))
         return Job(
             f"{self._jobs}:{name}",
             {"case": case.to_json()},

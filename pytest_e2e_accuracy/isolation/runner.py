@@ -25,7 +25,6 @@ from pytest_e2e_accuracy.isolation.scratch import Scratch, cache_variables, priv
 _HOST_BASE_ON_CPU = GIB
 _HOST_BASE_ON_CARD = 2 * GIB
 _CARD_BASE = GIB // 4
-_USABLE_SHARE = 0.95
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Runner:
         self.launcher = Launcher(scratch)
         self._scratch = scratch
         self._limits = limits
-        self._memory = int(usable_memory() * _USABLE_SHARE)
+        self._memory = usable_memory()
         self._admission = Admission(usable_cores(), self._memory, limits.cases_per_card)
         self._estimates = Estimates(limits.recorded_peaks)
         self._kernels = KernelCache(scratch, Path(limits.cache_dir) if limits.cache_dir else None)
@@ -52,7 +51,7 @@ class Runner:
 
     def ticket(self, cards: dict[int, int]) -> Ticket:
         cap = self._limits.card_memory
-        return Ticket({n: int(min(size, cap or size) * _USABLE_SHARE) for n, size in cards.items()})
+        return Ticket({card: min(size, cap or size) for card, size in cards.items()})
 
     def expect(self, unfinished: int) -> None:
         with self._admitting() as admission:
@@ -129,7 +128,8 @@ class Runner:
         ledger: _Ledger,
         on_output: Callable[[bytes], None] | None,
     ) -> Ending:
-        share = {"card_memory": self._limits.card_memory, "host_memory": self._memory}
+        card_memory = None if ticket.card is None else ticket.cards[ticket.card]
+        share = {"card_memory": card_memory, "host_memory": self._memory}
         job = replace(job, host={**job.host, "card": ticket.card, **share})
         with self.launcher.child(job) as child:
 

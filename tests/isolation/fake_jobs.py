@@ -28,7 +28,7 @@ def preload(builder):
         os._exit(1)
 
 
-def preload_for_cpu(backend):
+def preload_for_inductor(on_cpu):
     pass
 
 
@@ -69,6 +69,7 @@ def check(host, case):
         "fork_server": preloaded_by,
         "cores": cores,
         "card": host.card,
+        "card_memory": host.card_memory,
         "cwd": os.getcwd(),
         "temp": tempfile.gettempdir(),
         "kernels": os.environ["TORCHINDUCTOR_CACHE_DIR"],

@@ -1,0 +1,59 @@
+"""Work that every child would repeat, done once in the fork server through torch's private side.
+
+All of it is optional: where torch has moved a name, the children do that part themselves. Nothing
+here compiles a graph, which would touch the card and fix settings that a case may still change.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from contextlib import suppress
+
+_PATTERNS = "torch._inductor.fx_passes.serialized_patterns"
+# What a first compilation imports.
+_MODULES = (
+    "sympy.physics.units",
+    "sympy.tensor.tensor",
+    "torch.distributed.tensor.experimental",
+    "torch.export._trace",
+    "torch.fx.experimental.validator",
+    "torch._inductor.choices",
+    "torch._inductor.codegen.cpp_wrapper_cpu_array_ref",
+    "torch._inductor.codegen.cpp_wrapper_gpu",
+    "torch._inductor.codegen.cuda_combined_scheduling",
+    "torch._inductor.codegen.halide",
+    "torch._inductor.codegen.mps",
+    "torch._inductor.codegen.pallas",
+    "torch._inductor.codegen.wrapper_fxir",
+    "torch._inductor.fx_passes.mkldnn_fusion",
+    "torch._inductor.fx_passes.pad_mm",
+    "torch._inductor.runtime.triton_heuristics",
+)
+# Each hashes a library's files, and remembers the answer. Every Triton kernel's key has both.
+_FINGERPRINTS = (
+    "torch._inductor.runtime.triton_compat:triton_key",
+    "torch._inductor.codecache:torch_key",
+)
+
+
+def import_compiler() -> None:
+    names = list(_MODULES)
+    with suppress(ImportError):
+        patterns = importlib.import_module(_PATTERNS).__path__
+        names += [module.name for module in pkgutil.iter_modules(patterns, f"{_PATTERNS}.")]
+    for name in names:
+        with suppress(ImportError):
+            importlib.import_module(name)
+
+
+def fingerprint_libraries() -> None:
+    for name in _FINGERPRINTS:
+        with suppress(Exception):
+            pkgutil.resolve_name(name)()
+
+
+def precompile_header() -> None:
+    """Queuing a C++ kernel builds the header that all share. The kernel is never asked for."""
+    cache = pkgutil.resolve_name("torch._inductor.codecache:CppPythonBindingsCodeCache")
+    cache.load_pybinding_async(["float*"], 'extern "C" void kernel(float* out) {}')
