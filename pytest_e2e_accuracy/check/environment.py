@@ -72,7 +72,7 @@ def cxx_command() -> str:
 def _distributions() -> dict[str, metadata.Distribution]:
     found: dict[str, metadata.Distribution] = {}
     for distribution in metadata.distributions():
-        if name := distribution.metadata.get("Name"):
+        if name := distribution.name:
             found.setdefault(canonicalize_name(name), distribution)
     return found
 

@@ -32,6 +32,8 @@ class Ticket:
     """Every card that it could use is retired."""
     card: int | None = None
     cores: int = 0
+    threads: int = 0
+    """Its cores at the first `reserve`."""
     shared_card: bool = False
     shared_machine: bool = False
     neighbour_hung: bool = False
@@ -92,9 +94,14 @@ class Admission:
         for card, pool in self._cards.items():
             granted += pool.grant(now, overhead=CONTEXT * len(self._on(card)))
         for ticket in granted:
-            # Fixed for the case: Dynamo compiles again when the number of threads changes.
-            ticket.cores = ticket.cores or self._share_of_cores(ticket)
+            # The same in each stage: a thread count decides the order of sums, and so the rounding.
+            ticket.threads = ticket.threads or self.widen(ticket)
         return granted
+
+    def widen(self, ticket: Ticket) -> int:
+        """Add the cores that have become spare since it started, and return all that it has."""
+        ticket.cores = max(ticket.cores, self._share_of_cores(ticket))
+        return ticket.cores
 
     def _pool_of(self, ticket: Ticket) -> Pool[Ticket]:
         return self._no_card if ticket.card is None else self._cards[ticket.card]

@@ -53,8 +53,20 @@ def stopped_short(attempt: Attempt) -> bool:
     )
 
 
-def retry_alone(attempt: Attempt, around: Circumstances, *, card_was_lost: bool) -> Retry | None:
-    """A second try, if other cases may be to blame. `card_was_lost`: as found by another case."""
+def next_try(
+    last: Retry, attempt: Attempt, around: Circumstances, *, card_was_lost: bool = False
+) -> Retry | None:
+    """How to run it again, if others may be to blame. Each remedy is tried once, and then kept."""
+    if not last.alone and (retry := _retry_alone(attempt, around, card_was_lost)):
+        return replace(retry, fresh_cache=last.fresh_cache)
+    broke = attempt.status in (Status.FAIL_TO_RUN, Status.CRASH) and attempt.phase == "compiled"
+    suspect = around.cache_suspect or _DAMAGED_FILE.search(attempt.message)
+    if broke and suspect and not last.fresh_cache:
+        return Retry("with a kernel cache that may be damaged", last.alone, fresh_cache=True)
+    return None
+
+
+def _retry_alone(attempt: Attempt, around: Circumstances, card_was_lost: bool) -> Retry | None:
     if attempt.status is Status.OOM and not attempt.phase:  # It can never fit.
         return None
     if around.supervisor_lost:
@@ -76,15 +88,8 @@ def retry_alone(attempt: Attempt, around: Circumstances, *, card_was_lost: bool)
     return None
 
 
-def retry_with_fresh_cache(attempt: Attempt, around: Circumstances) -> Retry | None:
-    broke = attempt.status in (Status.FAIL_TO_RUN, Status.CRASH) and attempt.phase == "compiled"
-    if broke and (around.cache_suspect or _DAMAGED_FILE.search(attempt.message)):
-        return Retry("with a kernel cache that may be damaged", fresh_cache=True)
-    return None
-
-
 def note_on(first: Attempt, retry: Retry) -> str:
-    how = "alone" if retry.alone else "with an empty cache"
+    how = " and ".join(["alone"] * bool(retry.alone) + ["with an empty cache"] * retry.fresh_cache)
     keys = f" ({', '.join(first.failing_keys)})" if first.failing_keys else ""
     return f"Run again {how}: the first try ended in {first.status}{keys} {retry.reason}."
 

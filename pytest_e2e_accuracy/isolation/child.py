@@ -44,6 +44,11 @@ class SharedHost(Host):
         cores: int | None = grant["cores"]
         return cores
 
+    def cores(self) -> int:
+        """The share by now. It grows as the run's other cases finish, and never shrinks."""
+        self.parent.send({"kind": "cores"})
+        return int((self.parent.receive() or {"cores": 1})["cores"])
+
     def release(self, stage: str, card_peak: int) -> None:
         self.parent.send({"kind": "release", "stage": stage, "card_peak": int(card_peak)})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
 from typing import Any
 
@@ -13,7 +14,8 @@ from pytest_e2e_accuracy.check import probe as probing
 from pytest_e2e_accuracy.check import torch_internals
 from pytest_e2e_accuracy.check.entry import check_case
 from pytest_e2e_accuracy.host import Host
-from pytest_e2e_accuracy.isolation import warm_up
+from pytest_e2e_accuracy.isolation import inductor
+from pytest_e2e_accuracy.isolation.child import SharedHost
 from pytest_e2e_accuracy.result import Attempt
 
 Data = dict[str, Any]
@@ -24,7 +26,7 @@ def preload(builder: str) -> None:
     torch.set_num_threads(1)
     torch_internals.set_compile_threads(1)
     torch_internals.warm_up(compile_for_cpu=False)
-    warm_up.import_compiler()
+    inductor.import_compiler()
     if builder and hasattr(module := importlib.import_module(builder), "warm_up"):
         module.warm_up()
 
@@ -32,9 +34,9 @@ def preload(builder: str) -> None:
 def preload_for_inductor(on_cpu: bool) -> None:
     if on_cpu:
         torch_internals.warm_up(compile_for_cpu=True)
-        warm_up.precompile_header()
+        inductor.precompile_header()
     else:
-        warm_up.fingerprint_libraries()
+        inductor.fingerprint_libraries()
 
 
 def probe(host: Host, case: Data) -> Data:
@@ -45,7 +47,10 @@ def touch_card(host: Host, case: Data) -> None:
     probing.touch_card(Case.from_json(case), host.card)
 
 
-def check(host: Host, case: Data) -> Data:
+def check(host: SharedHost, case: Data) -> Data:
+    settings = [*os.environ, *case["options"]]
+    if not any("compile_threads" in setting.lower() for setting in settings):
+        inductor.follow_cores(host.cores)
     return check_case(Case.from_json(case), host).to_json()
 
 

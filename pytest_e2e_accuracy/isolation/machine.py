@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
-import tempfile
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -84,27 +85,19 @@ class Machine:
         waited = 0.0
         while True:
             probe = self.probe(case)
-            with self._staging() as name:
-                staging = Path(name)
+            with self._staging() as staging:
                 job = self._job("check", case, timeout, evidence=staging, probe=probe)
                 ending, around = self._execute(job, probe, options, case, on_output)
-                attempt = attempts.attempt_of(case, ending, around)
-                attempt, card_was_lost = self._check_card(case, attempt, around.card)
-                retry = None
-                if not options.alone:
-                    retry = attempts.retry_alone(attempt, around, card_was_lost=card_was_lost)
-                if not retry and not options.fresh_cache:
-                    retry = attempts.retry_with_fresh_cache(attempt, around)
-                if not retry:
-                    timings = {**attempt.timings, "waiting": waited + ending.waiting}
-                    attempt = replace(attempt, notes=(*attempt.notes, *notes), timings=timings)
+                waited += ending.waiting
+                attempt = attempts.attempt_of(case, replace(ending, waiting=waited), around)
+                card_was_lost = self._card_was_lost(case, attempt, around.card, notes)
+                retry = attempts.next_try(options, attempt, around, card_was_lost=card_was_lost)
+                if retry is None:
+                    attempt = replace(attempt, notes=(*attempt.notes, *notes))
                     wanted = keep_evidence or attempts.has_failed(attempt)
                     return _save_evidence(attempt, staging, evidence) if wanted else attempt
             notes.append(attempts.note_on(attempt, retry))
-            waited += ending.waiting
-            options = Retry(
-                retry.reason, retry.alone or options.alone, retry.fresh_cache or options.fresh_cache
-            )
+            options = retry
 
     def triage(self, case: Case, attempt: Attempt, *, budget: float, evidence: Path) -> Triage:
         probe = self.probe(case)
@@ -143,9 +136,16 @@ class Machine:
             environ=dict(os.environ),
         )
 
-    def _staging(self) -> tempfile.TemporaryDirectory[str]:
-        root = self.connection.scratch.root
-        return tempfile.TemporaryDirectory(prefix="evidence-", dir=root, ignore_cleanup_errors=True)
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[Path]:
+        """Where evidence waits until it is known to be wanted."""
+        folder = self.connection.scratch.root / f"evidence-{uuid.uuid4().hex}"
+        with contextlib.suppress(OSError):  # Then the job cannot start either, and says why.
+            folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _execute(
         self,
@@ -185,16 +185,17 @@ class Machine:
         self.connection.ensure_attached()
         return Ending(error=_LOST), Circumstances(supervisor_lost=True)
 
-    def _check_card(self, case: Case, attempt: Attempt, card: int | None) -> tuple[Attempt, bool]:
-        """The attempt, and whether its card is one that another case has found dead."""
+    def _card_was_lost(
+        self, case: Case, attempt: Attempt, card: int | None, notes: list[str]
+    ) -> bool:
+        """Whether another case has found its card dead. The first to find that tells in `notes`."""
         if card is None or not attempts.stopped_short(attempt):
-            return attempt, False
+            return False
         job = replace(self._job("touch_card", case, _TIME_TO_TOUCH_A_CARD), host={"card": card})
         health = self._insist({"kind": "check_card", "card": card, "job": vars(job)})
-        if "cause" not in health:
-            return attempt, health["dead"]
-        news = f"Card {card} no longer works, and gets no more cases: {health['cause']}"
-        return replace(attempt, notes=(*attempt.notes, news)), False
+        if cause := health.get("cause"):
+            notes.append(f"Card {card} no longer works, and gets no more cases: {cause}")
+        return health["dead"] and not cause
 
     def _insist(self, request: Message) -> Message:
         for _ in range(_MOST_LOST_SUPERVISORS):

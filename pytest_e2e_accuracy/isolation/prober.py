@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import signal
 import threading
 from dataclasses import replace
 
@@ -52,6 +53,8 @@ class Prober:
 
     def _probe(self, job: Job) -> Message:
         first = self._runner.run_aside(job)
+        if first.signal == signal.SIGKILL:  # From outside, which says nothing about forking.
+            first = self._runner.run_aside(job)
         doubt = first.value["doubt"] if first.returned else first.cause
         if not doubt or not self._runner.launcher.forks:
             return _report_of(first)

@@ -160,6 +160,8 @@ class Runner:
                 host = self._estimate(ledger, HOST, base + message["host_bytes"])
                 card = self._estimate(ledger, stage, _CARD_BASE + message["card_bytes"])
                 self._admission.reserve(ticket, stage, host, card, time.monotonic())
+            case "cores":
+                self._asking[ticket].send({"cores": self._admission.widen(ticket)})
             case "release":
                 ledger.peaks[message["stage"]] = message["card_peak"]
                 self._admission.release(ticket)
@@ -176,7 +178,7 @@ class Runner:
         with self._changed:
             yield self._admission
             for ticket in self._admission.advance(time.monotonic()):
-                self._asking[ticket].send({"cores": ticket.cores})
+                self._asking[ticket].send({"cores": ticket.threads})
             self._changed.notify_all()
 
     @contextlib.contextmanager

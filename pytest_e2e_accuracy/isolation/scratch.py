@@ -7,6 +7,7 @@ import fcntl
 import getpass
 import hashlib
 import os
+import secrets
 import shutil
 import stat
 import tempfile
@@ -41,7 +42,13 @@ class Scratch:
         self.shared_temp.mkdir(exist_ok=True)
 
     def remove(self) -> None:
-        shutil.rmtree(self.root, ignore_errors=True)
+        # Moved aside first: nothing more can be put in it, and its name is free for a successor.
+        doomed = self.root.with_name(_PREFIX + secrets.token_hex(8))
+        try:
+            self.root.rename(doomed)
+        except OSError:  # Such as on a full disk.
+            doomed = self.root
+        shutil.rmtree(doomed, ignore_errors=True)
 
     def try_lock(self) -> int | None:
         """A descriptor that marks the folder as a live supervisor's, unless it already is."""

@@ -33,13 +33,16 @@ def run_subjob(
     shares = {field.name: getattr(host, field.name) for field in fields(Host)}
     shares["evidence"] = host.evidence and str(host.evidence)
     stage: str | None = None
+    cores: int | None = None
 
     def on_message(message: Message) -> None:
-        nonlocal stage
+        nonlocal stage, cores
         if message["kind"] == "reserve":
             stage = message["stage"]
             cores = host.reserve(message["stage"], message["host_bytes"], message["card_bytes"])
             child.channel.send({"cores": cores})
+        elif message["kind"] == "cores":
+            child.channel.send({"cores": cores or 1})
         elif message["kind"] == "release":
             stage = None
             host.release(message["stage"], message["card_peak"])

@@ -45,9 +45,6 @@ class Supervisor:
         finally:
             self._closing = True
             self._runner.launcher.close()
-            # A job's thread may be making a folder at this moment.
-            for _ in range(3):
-                self._scratch.remove()
 
     def _close(self) -> None:
         self._closing = True

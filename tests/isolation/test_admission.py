@@ -151,3 +151,18 @@ def test_spare_cores_go_to_the_last_cases(expected, running, cores):
     for ticket in seated(admission, running, {}):
         admission.reserve(ticket, "compile", GIB, 0, 0)
     assert [ticket.cores for ticket in admission.advance(0)] == cores
+
+
+def test_a_running_case_gains_the_cores_of_those_that_finish():
+    admission = Admission(4, 100 * GIB)
+    last, *others = seated(admission, 4, {})
+    for ticket in (last, *others):
+        admission.reserve(ticket, "compile", GIB, 0, 0)
+    admission.advance(0)
+    shares = [admission.widen(last)]
+    for left, other in zip((3, 2, 1), others, strict=True):
+        admission.expected = left
+        admission.leave(other)
+        shares.append(admission.widen(last))
+    assert shares == [1, 1, 2, 4]
+    assert last.threads == 1

@@ -134,3 +134,14 @@ def test_triage_survives_the_jobs_that_it_starts(bench, start_method):
     triage = bench.machine.triage(bench.case(), attempt, budget=1, evidence=evidence)
     assert triage.notes == ["killed by SIGSEGV", "no result after 1 s", "pass"]
     assert (evidence / "repro.py").read_text() == "fail_accuracy"
+
+
+def test_a_scratch_folder_that_takes_no_files_fails_the_case_with_the_cause(bench):
+    assert bench.run("passes").status is Status.PASS
+    temp = bench.machine.connection.scratch.shared_temp
+    moved = temp.rename(bench.folder / "moved")
+    attempt = bench.run("passes")
+    assert attempt.status is Status.CRASH
+    assert attempt.message.startswith("no process could be started: [Errno 2]")
+    moved.rename(temp)
+    assert bench.run("passes").status is Status.PASS

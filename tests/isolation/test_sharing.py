@@ -13,6 +13,8 @@ from pytest_e2e_accuracy.isolation.limits import GIB, usable_cores
 from pytest_e2e_accuracy.isolation.scratch import Scratch
 from pytest_e2e_accuracy.result import Attempt, Status
 
+FIRST_TRY = attempts.Retry("")
+
 
 def test_waiting_for_memory_does_not_count_against_the_time_limit(bench):
     bench.settings = {"device": "one_card"}
@@ -126,7 +128,9 @@ def test_the_kernels_kill_for_memory_is_an_oom_and_is_tried_again_alone():
     around = Circumstances(card=0, shared_machine=True, kernel_killed_for_memory=True)
     attempt = attempts.attempt_of(Case("s", "m"), Ending(signal=9, phase="eager"), around)
     assert attempt.status is Status.OOM
-    assert attempts.retry_alone(attempt, around, card_was_lost=False).alone == "machine"
+    retry = attempts.next_try(FIRST_TRY, attempt, around)
+    assert retry.alone == "machine"
+    assert attempts.next_try(retry, attempt, around) is None
 
 
 @pytest.mark.parametrize(
@@ -140,5 +144,4 @@ def test_the_kernels_kill_for_memory_is_an_oom_and_is_tried_again_alone():
 )
 def test_a_cases_own_failure_is_not_tried_again(attempt):
     around = Circumstances(card=0, shared_card=True, shared_machine=True)
-    assert attempts.retry_alone(attempt, around, card_was_lost=False) is None
-    assert attempts.retry_with_fresh_cache(attempt, around) is None
+    assert attempts.next_try(FIRST_TRY, attempt, around) is None

@@ -1,13 +1,16 @@
-"""Work that every child would repeat, done once in the fork server through torch's private side.
+"""This package's use of torch's private modules. All of it only saves time.
 
-All of it is optional: where torch has moved a name, the children do that part themselves. Nothing
-here compiles a graph, which would touch the card and fix settings that a case may still change.
+Most is work that every child would repeat, done once in the fork server. None of it compiles a
+graph, which would touch the card and fix settings that a case may still change.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 _PATTERNS = "torch._inductor.fx_passes.serialized_patterns"
@@ -57,3 +60,18 @@ def precompile_header() -> None:
     """Queuing a C++ kernel builds the header that all share. The kernel is never asked for."""
     cache = pkgutil.resolve_name("torch._inductor.codecache:CppPythonBindingsCodeCache")
     cache.load_pybinding_async(["float*"], 'extern "C" void kernel(float* out) {}')
+
+
+def follow_cores(cores: Callable[[], int]) -> None:
+    """Have Inductor ask before each kernel how many it may compile at once."""
+    module = importlib.import_module("torch._inductor.async_compile")
+    if configured := getattr(module, "get_compile_threads", None):
+        pid, lock = os.getpid(), threading.Lock()
+
+        def compile_threads() -> int:
+            if os.getpid() != pid:
+                return int(configured())
+            with lock:
+                return cores()
+
+        vars(module)["get_compile_threads"] = compile_threads
