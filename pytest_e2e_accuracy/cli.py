@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import environments, escape, phrases
-from pytest_e2e_accuracy.reports.annotations import annotations
+from pytest_e2e_accuracy.reports.annotations import workflow_commands
 from pytest_e2e_accuracy.reports.compare import compare
 from pytest_e2e_accuracy.reports.document import Section, as_markdown, as_text
 from pytest_e2e_accuracy.reports.files import cannot_write
@@ -134,7 +134,7 @@ def _show(sections: Sequence[Section], arguments: argparse.Namespace) -> None:
 def _annotate(red: Sequence[Result], runs: Sequence[Run], arguments: argparse.Namespace) -> None:
     if arguments.github_annotations:
         # GitHub reads both streams, and the Markdown may be on its way to the step summary.
-        for line in annotations(red, runs):
+        for line in workflow_commands(red, runs):
             print(line, file=sys.stderr if arguments.markdown else sys.stdout)
 
 

@@ -14,7 +14,7 @@ _MOST_OF_A_LEVEL = 10
 _MESSAGE_LENGTH = 4000
 
 
-def annotations(failures: Sequence[Result], runs: Sequence[Run]) -> list[str]:
+def workflow_commands(failures: Sequence[Result], runs: Sequence[Run]) -> list[str]:
     """Errors for `failures` and for what `runs` lost, and warnings for their flaky passes."""
     lost = [(s.title, "\n".join(s.lines)) for run in runs for s in lost_sections(run)]
     flaky = [result for run in runs for result in run.results if result.outcome is Outcome.FLAKY]

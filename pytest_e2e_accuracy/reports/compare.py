@@ -75,8 +75,14 @@ def _warnings(pairs: list[tuple[Result, Result]], old_label: str, new_label: str
 
 
 def _comparable(result: Result) -> dict[str, str]:
-    extra = {"attention": result.case.attention, "options": " ".join(sorted(result.case.options))}
-    return phrases.settings_of(result) | extra | {"device": result.case.device.partition(":")[0]}
+    case = result.case
+    return phrases.settings_of(result) | {
+        "device": case.device.partition(":")[0],
+        "attention": case.attention,
+        "options": " ".join(sorted(case.options)),
+        "batch size": str(case.batch_size or ""),
+        "weights": "pretrained" if case.pretrained else "",
+    }
 
 
 def _regression_sections(regressions: list[Result], where: str) -> list[Section]:

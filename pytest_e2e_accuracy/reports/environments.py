@@ -14,7 +14,7 @@ _LONG_LISTS = ("packages.", "variables.")
 
 def flatten(environment: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Such as `{"torch.version": "2.13.0"}`, with the long lists last."""
-    facts = {}
+    facts: dict[str, str] = {}
     for name, value in environment.items():
         if isinstance(value, dict):
             facts |= flatten(value, f"{prefix}{name}.")

@@ -78,7 +78,7 @@ def history(folder: Path) -> list[Section]:
 def _read(folder: Path) -> tuple[dict[_Series, list[_Record]], list[str]]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    paths = sorted(folder.rglob("*.json"))
+    paths = sorted(folder.rglob("*.[jJ][sS][oO][nN]"))
     if not paths:
         raise InputError(f"{folder} holds no .json results files")
     series: dict[_Series, list[_Record]] = defaultdict(list)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -127,7 +128,9 @@ def _ends_early(error: json.JSONDecodeError) -> bool:
 
 
 def _problem(error: Exception) -> str:
-    return f'"{error.args[0]}" is missing' if isinstance(error, KeyError) else str(error)
+    if isinstance(error, KeyError):
+        return f'"{error.args[0]}" is missing'
+    return re.sub(r".* required positional arguments?: (.*)", r"a key lacks \1", str(error))
 
 
 def _result(record: Any) -> Result:

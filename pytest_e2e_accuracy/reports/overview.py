@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pytest_e2e_accuracy.reports import environments, phrases
 from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
-from pytest_e2e_accuracy.result import Outcome, Result, Run, Status
+from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Run, Status
 
 
 def overview(run: Run) -> list[Section]:
@@ -15,6 +15,7 @@ def overview(run: Run) -> list[Section]:
     by_outcome = grouped(results, lambda result: result.outcome)
     flaky = [(r.case.id, _earlier_failures(r)) for r in by_outcome[Outcome.FLAKY]]
     passing = [(r.case.id, r.reason) for r in by_outcome[Outcome.NEWLY_PASSING]]
+    breaks = [(r.case.id, text) for r in results if (text := phrases.extra_graph_breaks(r))]
     repeats = [
         (r.case.id, failure_rate(r.attempts), seed_pattern(r.attempts))
         for r in results
@@ -28,13 +29,9 @@ def overview(run: Run) -> list[Section]:
         *table("Flaky", ("case", "failed attempts"), flaky),
         *table("Repeats", ("case", "failed", "pattern"), repeats),
         *table("Newly passing", ("case", "was expected to fail because"), passing),
-        *_remarks("More graph breaks than recorded", results, phrases.extra_graph_breaks),
-        *_remarks("Unchecked keys", results, lambda r: _keys(r.decisive.unchecked_keys)),
-        *_remarks(
-            "Keys cleared on a second look",
-            results,
-            lambda r: _keys(phrases.second_look_keys(r.decisive)),
-        ),
+        *table("More graph breaks than recorded", ("case", "detail"), breaks),
+        *_keys("Unchecked keys", results, lambda attempt: attempt.unchecked_keys),
+        *_keys("Keys cleared on a second look", results, phrases.second_look_keys),
         *_shared("Notes", "note", results, lambda r: "; ".join(r.decisive.notes)),
         *_shared(
             "Expected failures",
@@ -110,12 +107,6 @@ def _causes(results: Sequence[Result]) -> list[Section]:
     return sections
 
 
-def _remarks(title: str, results: Sequence[Result], say: Callable[[Result], str]) -> list[Section]:
-    return table(
-        title, ("case", "detail"), [(r.case.id, text) for r in results if (text := say(r))]
-    )
-
-
 def _shared(
     title: str, column: str, results: Sequence[Result], say: Callable[[Result], str]
 ) -> list[Section]:
@@ -128,5 +119,13 @@ def _shared(
     return table(title, ("cases", "models", column), rows)
 
 
-def _keys(keys: list[str]) -> str:
-    return f"{len(keys)}: {phrases.some(keys, 2)}" if keys else ""
+def _keys(
+    title: str, results: Sequence[Result], keys_of: Callable[[Attempt], list[str]]
+) -> list[Section]:
+    """A row for each model, so that these do not push the failures off the screen."""
+    concerned = (result for result in results if keys_of(result.decisive))
+    rows = []
+    for model, group in grouped(concerned, lambda result: result.case.model).items():
+        keys = list(dict.fromkeys(key for result in group for key in keys_of(result.decisive)))
+        rows.append((model, str(len(group)), phrases.some(keys, 2)))
+    return table(title, ("model", "cases", "keys"), sorted(rows))

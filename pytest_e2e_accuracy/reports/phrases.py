@@ -50,7 +50,7 @@ def multiple(ratio: float) -> str:
     """An error as a multiple of another; empty where that is not a number."""
     if not math.isfinite(ratio):
         return ""
-    return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x" if ratio < 1e5 else f"{ratio:.0e}x"
+    return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x" if ratio < 1e7 else f"{ratio:.0e}x"
 
 
 def size_of(result: Result) -> str:
@@ -70,7 +70,8 @@ def settings_of(result: Result) -> dict[str, str]:
         "tolerance": f"{case.tolerance:g}",
         "device": case.device,
         "backend": case.backend,
-        "seed": str(case.seed),
+        # Repeats count up from the run's seed, and the case holds the one that failed.
+        "seed": str(result.attempts[0].seed if result.repeated else case.seed),
     }
 
 

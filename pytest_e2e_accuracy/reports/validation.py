@@ -10,7 +10,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 
-def check_fields(record: object) -> bool:
+def check_fields(record: Any) -> bool:
     """Raise TypeError for a field of the wrong type, at any depth."""
     values = vars(record)
     for name, fits in _field_tests(record.__class__):

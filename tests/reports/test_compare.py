@@ -102,6 +102,14 @@ def test_other_settings_are_warned_of(command):
     ]
 
 
+def test_a_repeat_that_fails_on_a_later_seed_is_not_another_setting(command):
+    attempts = attempt(key("logits"), seed=0), attempt(key("logits", 0.4), seed=1)
+    repeated = result("A", *attempts, repeated=True, case={"seed": 1})
+    done = command(COMPARE, old=run(result("A")), new=run(repeated))
+    assert done.code == 1
+    assert "Warning" not in done.out
+
+
 def test_each_later_run_is_held_against_the_first(command):
     good, bad = run(result("A")), run(failing("A"))
     done = command("compare a.json b.json c.json", a=good, b=bad, c=good)
