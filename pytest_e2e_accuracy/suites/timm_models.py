@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import importlib.util
 import itertools
 import warnings
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.errors import InputError, nearest
 from pytest_e2e_accuracy.suites import weights
 from pytest_e2e_accuracy.suites.shipped import shipped_names
 from pytest_e2e_accuracy.suites.vision import count_image_activations
@@ -36,6 +35,8 @@ def validate(case: Case) -> None:
             "the suite timm_models needs timm: install a torchvision that matches your torch, "
             "then pip install 'pytest-e2e-accuracy[timm]'"
         )
+    if case.attention:
+        raise InputError("--e2e-attention applies only to transformers models")
     weights.require_room_for_pretrained(case)
 
 
@@ -86,8 +87,8 @@ def _require_known(name: str, timm: Any) -> None:
         return
     if name in shipped_names("timm_models"):
         raise UnavailableModelError(f"timm {timm.__version__} has no {name}")
-    nearest = difflib.get_close_matches(name, timm.list_models(), n=1)
-    hint = f"; did you mean {nearest[0]}?" if nearest else ""
+    match = nearest(name, timm.list_models())
+    hint = f"; did you mean {match!r}?" if match else ""
     raise UnknownModelError(f"timm has no model called {name!r}{hint}")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import importlib
 import sys
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from pathlib import Path
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.errors import InputError, nearest
 from pytest_e2e_accuracy.suites import weights
 from pytest_e2e_accuracy.suites.workload import (
     Inputs,
@@ -29,6 +28,8 @@ _HOW_TO_GET_IT = (
 
 
 def validate(case: Case) -> None:
+    if case.attention:
+        raise InputError("--e2e-attention applies only to transformers models")
     if not case.torchbench:
         raise InputError(f"the suite torchbench needs a checkout: {_HOW_TO_GET_IT}")
     if not _models_folder(case).is_dir():
@@ -68,8 +69,8 @@ def _models_folder(case: Case) -> Path:
 def _require_known(case: Case) -> None:
     names = [path.parent.name for path in _models_folder(case).glob("*/__init__.py")]
     if case.model not in names:
-        nearest = difflib.get_close_matches(case.model, names, n=1)
-        hint = f"; did you mean {nearest[0]}?" if nearest else ""
+        match = nearest(case.model, names)
+        hint = f"; did you mean {match!r}?" if match else ""
         raise UnknownModelError(f"{case.torchbench} has no model called {case.model!r}{hint}")
 
 

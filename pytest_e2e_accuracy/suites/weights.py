@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from pytest_e2e_accuracy.errors import InputError
 
 NOISE = 0.1
 """Zero biases and unit scales would hide a kernel that drops them."""
+BATCH_NORM_SHIFT = 1.0
+"""Centred on the activation's kink, each layer amplifies rounding errors by about a fifth."""
 
 
 def require_room_for_pretrained(case: Case) -> None:
@@ -25,6 +27,7 @@ def randomise(module: nn.Module, forward: Callable[[], object]) -> None:
     """`forward` runs the module once; it is called only if the module has batch norms."""
     _limit_gains(module)
     add_noise_to_constants(module)
+    _shift_batch_norms(module)
     settle_batch_norms(module, forward)
 
 
@@ -33,6 +36,14 @@ def add_noise_to_constants(module: nn.Module) -> None:
     for parameter in module.parameters():
         if parameter.is_floating_point() and parameter.numel() and _is_constant(parameter):
             parameter.add_(torch.randn_like(parameter), alpha=NOISE)
+
+
+@torch.no_grad()
+def amplify(module: nn.Module, factor_of_suffix: Mapping[str, float]) -> None:
+    for name, parameter in module.named_parameters():
+        for suffix, factor in factor_of_suffix.items():
+            if name.endswith(suffix):
+                parameter.mul_(factor)
 
 
 def _is_constant(tensor: torch.Tensor) -> bool:
@@ -64,6 +75,13 @@ def settle_batch_norms(module: nn.Module, forward: Callable[[], object]) -> None
             stack.enter_context(layer.register_forward_pre_hook(_adopt_statistics))
         module.eval()
         forward()
+
+
+@torch.no_grad()
+def _shift_batch_norms(module: nn.Module) -> None:
+    for layer in filter(_is_fresh_batch_norm, module.modules()):
+        if isinstance(layer.bias, nn.Parameter):
+            layer.bias.add_(BATCH_NORM_SHIFT)
 
 
 def _is_fresh_batch_norm(layer: nn.Module) -> bool:

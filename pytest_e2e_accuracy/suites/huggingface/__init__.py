@@ -15,6 +15,7 @@ from pytest_e2e_accuracy.suites.huggingface.catalog import Architecture, find
 from pytest_e2e_accuracy.suites.huggingface.inputs import Shape, draw_inputs, main_input
 from pytest_e2e_accuracy.suites.huggingface.memory import count_activations
 from pytest_e2e_accuracy.suites.huggingface.shrink import shrink
+from pytest_e2e_accuracy.suites.huggingface.tables import row
 from pytest_e2e_accuracy.suites.workload import Footprint, UnavailableModelError, Workload
 
 BATCH = 2
@@ -44,6 +45,8 @@ def build(case: Case) -> Workload:
         model = hub.load_weights(case.model, architecture.model_class, architecture.config)
     else:
         model = _instantiate(architecture, case.device)
+    # Left unset, it means the same, but with a warning that breaks the graph.
+    model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
     first, second = (
         draw_inputs(model, Shape(_batch(model, case), architecture.length, share))
         for share in PADDED_SHARES
@@ -52,6 +55,7 @@ def build(case: Case) -> Workload:
         weights.randomise(
             model, lambda: model(**{name: value.to(case.device) for name, value in first.items()})
         )
+        weights.amplify(model, row("families", model.config.model_type).get("amplify", {}))
     return Workload(model, first, second)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
 
+from pytest_e2e_accuracy.errors import nearest
 from pytest_e2e_accuracy.suites.huggingface import configs, hub
 from pytest_e2e_accuracy.suites.huggingface.tables import Values, row, size_of, table
 from pytest_e2e_accuracy.suites.shipped import shipped_names
@@ -25,15 +25,16 @@ class Architecture:
 
 
 def find(name: str, *, published: bool = False) -> Architecture:
-    """With `published`, a hub id gets the hub's config even where we know it by heart."""
+    """With `published`, a hub id gets the hub's config even if models.toml has it."""
     entry = row("models", name)
-    if published or not (entry or _model_class(name)):
-        if hub.is_location(name):
-            return _from_location(name)
-        if not (entry or _model_class(name)):
-            raise _unknown(name)
-        raise UnknownModelError(f"--e2e-pretrained needs a hub id or a folder, and {name} is not")
     model_class = _model_class(entry.get("class", name))
+    is_known = bool(entry or model_class)
+    if hub.is_location(name) and (published or not is_known):
+        return _from_location(name)
+    if not is_known:
+        raise _unknown(name)
+    if published:
+        raise UnknownModelError(f"{name} has no weights: --e2e-pretrained needs a hub id or folder")
     if model_class is None:
         raise _unavailable(name)
     family = row("families", model_class.config_class.model_type)
@@ -74,6 +75,6 @@ def _unknown(name: str) -> Exception:
     if name in shipped_names("huggingface_all"):
         return _unavailable(name)
     classes = (n for n in dir(transformers) if "For" in n or n.endswith("Model"))
-    nearest = difflib.get_close_matches(name, [*table("models"), *classes], n=1)
-    hint = f"did you mean {nearest[0]}?" if nearest else "give a class, a folder or owner/name"
+    match = nearest(name, [*table("models"), *classes])
+    hint = f"did you mean {match!r}?" if match else "give a class, a folder or owner/name"
     return UnknownModelError(f"no model is called {name!r}; {hint}")
