@@ -8,7 +8,7 @@ from collections.abc import Generator
 import pytest
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.plugin import options
+from pytest_e2e_accuracy.plugin import exit_code, options
 from pytest_e2e_accuracy.plugin.arguments import UNJUDGED
 from pytest_e2e_accuracy.plugin.collection import Collection
 from pytest_e2e_accuracy.plugin.plan import make_plan
@@ -46,15 +46,17 @@ def run_session(config: pytest.Config) -> Generator[None, int, int]:
 
         config.pluginmanager.register(Worker(config))
         return (yield)
+    bisecting = config.option.e2e_bisect or config.getini("e2e_bisect")
     try:
         with usage_errors():
             _activate(config)
-        return (yield)
+        code = yield
     except pytest.UsageError as error:
-        if not (config.option.e2e_bisect or config.getini("e2e_bisect")):
+        if not bisecting:
             raise
         print("This commit cannot be judged:", *error.args, file=sys.stderr)
         return UNJUDGED
+    return exit_code.safe_for_git(code) if bisecting else code
 
 
 def _activate(config: pytest.Config) -> None:

@@ -58,7 +58,8 @@ class Controller:
         )
         claim = artifacts.claim(settings.artifacts.absolute(), self.run_id, plan.cases.values())
         self.root = self._resources.enter_context(claim)
-        config.pluginmanager.register(Progress(config, self.ledger, self.history.estimate))
+        self.progress = Progress(config, self.ledger, self.history.estimate)
+        config.pluginmanager.register(self.progress)
 
     @usage_errors()
     def start_machine(self, workers: int) -> Machine:
@@ -107,6 +108,11 @@ class Controller:
             code = code or pytest.ExitCode.TESTS_FAILED
         session.exitstatus = code
         self._closing_lines = [*self._outputs.errors, *filter(None, [why])]
+
+    def pytest_keyboard_interrupt(self) -> None:
+        # During the probe, pytest skips `pytest_sessionfinish`.
+        if not self.ledger.probes:
+            self._outputs.finish()
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self.ledger.begun:

@@ -62,17 +62,20 @@ class Distribution:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
-        self._workers = len(specs)
+        self._workers = self._controller.progress.workers = len(specs)
         if local := sum(map(_is_local, specs)):
             self._controller.start_machine(local)
 
     def pytest_configure_node(self, node: Node) -> None:
-        controller, local = self._controller, _is_local(node.gateway.spec)
+        controller, spec = self._controller, node.gateway.spec
+        local = _is_local(spec)
+        # Workers with one id share a fork server, which has one Python and sees one set of cards.
+        set_up = f" {spec.python} {spec.env}" if spec.python or spec.env else ""
         options = vars(controller.config.option)
         briefing = Briefing(
             plan=controller.plan,
             finished=controller.collection.finished,
-            run_id=controller.run_id,
+            run_id=controller.run_id + set_up,
             limits=controller.limits,
             root=controller.root,
             probe=self._ledger.probe if local else None,

@@ -38,6 +38,13 @@ def decide(status: int, run: Run, plan: Plan, fail_on_flaky: bool) -> tuple[int,
     return pytest.ExitCode.OK, ""
 
 
+def safe_for_git(code: int) -> int:
+    """For a session that ended before `decide`: git takes pytest's own codes for a bad commit."""
+    if code == pytest.ExitCode.INTERRUPTED:
+        return ABORT_BISECT
+    return code if code in (0, 1, ABORT_BISECT) else UNJUDGED
+
+
 def _for_bisect(status: int, run: Run, hunted: str) -> tuple[int, str]:
     if status == pytest.ExitCode.INTERRUPTED:
         return ABORT_BISECT, "Interrupted: git bisect stops here."

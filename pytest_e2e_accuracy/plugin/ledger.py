@@ -62,14 +62,9 @@ class Ledger:
         )
 
     def environment(self, probe: Probe) -> dict[str, Any]:
-        settings = self._plan.settings
-        pairs = (pair.partition("=") for pair in settings.meta)
-        return {
-            **probe.environment,
-            # A result records only what `auto` came to.
-            "requested": {"size": settings.size, "reference_device": settings.reference_device},
-            "meta": {key.strip(): value for key, _, value in pairs},
-        }
+        pairs = (pair.partition("=") for pair in self._plan.settings.meta)
+        meta = {key.strip(): value for key, _, value in pairs}
+        return {**probe.environment, "requested": self._plan.requested, "meta": meta}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

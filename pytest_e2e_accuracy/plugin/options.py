@@ -155,7 +155,7 @@ def _texts(config: pytest.Config, name: str, option: _Option | None = None) -> l
 def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(name)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise InputError(f"the ini setting {name}: {error}") from error
 
 

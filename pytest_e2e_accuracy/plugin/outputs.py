@@ -62,7 +62,9 @@ class Outputs:
                 write_run(settings.json, run)
         if self._junit:
             with self._noting_errors():
-                write_junit(self._junit, run, red=self._is_red, merge_into_existing=True)
+                write_junit(
+                    self._junit, run, red=self._is_red, merge_into_existing=self._ledger.begun
+                )
         if settings.csv:
             with self._noting_errors():
                 write_csvs(settings.csv, run)
@@ -71,6 +73,10 @@ class Outputs:
                 write_html(settings.html, run)
 
     def _open(self) -> None:
+        # If this run is killed, the last one's green reports must not be left in their place.
+        for report in (self._junit, self._plan.settings.html):
+            if report and report.is_file():
+                report.resolve().unlink(missing_ok=True)
         path = self._plan.settings.json
         if path and (path.is_file() or not path.exists()):
             self._writer = RunWriter(path, self._ledger.run())

@@ -40,6 +40,12 @@ class Plan:
     shard: tuple[int, int] | None
     notices: tuple[str, ...]
 
+    @property
+    def requested(self) -> dict[str, Any]:
+        """The settings that a result does not tell, since it records what they came to."""
+        names = ("size", "reference_device", "repeat")
+        return {name: getattr(self.settings, name) for name in names}
+
     def is_red(self, result: Result) -> bool:
         strictly_new = self.settings.strict and result.outcome is Outcome.NEWLY_PASSING
         return result.outcome is Outcome.FAILED or strictly_new

@@ -40,7 +40,7 @@ class Progress:
         self._ledger = ledger
         self._estimate = estimate
         self._started: dict[str, float] = {}
-        self._workers = 1
+        self.workers = 1
         self._estimated = self._took = 0.0
         self._last_line = -math.inf
         ledger.on_result.append(self._finished)
@@ -50,8 +50,7 @@ class Progress:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if nodeid in self._ledger.selected:
             self._started.setdefault(nodeid, time.monotonic())
-            self._workers = max(self._workers, len(self._started))
-        if self._took:
+        if self._took or len(self._started) == min(self.workers, len(self._ledger.unfinished)):
             self._show()
 
     @pytest.hookimpl(trylast=True)
@@ -71,6 +70,8 @@ class Progress:
     def _finished(self, result: Result) -> None:
         start = self._started.pop(result.case.id, None)
         if start is not None and result.outcome is not Outcome.SKIPPED:
+            if not self._took:  # The first measured time corrects the estimate most.
+                self._last_line = -math.inf
             self._estimated += self._estimate(result.case.id)
             self._took += time.monotonic() - start
 
@@ -85,5 +86,5 @@ class Progress:
         waiting = [self._estimate(id_) * pace for id_ in unfinished if id_ not in self._started]
         running = [self._estimate(id_) * pace - (now - at) for id_, at in self._started.items()]
         total = len(self._ledger.selected)
-        left = time_left(waiting, running, self._workers)
+        left = time_left(waiting, running, self.workers)
         say(self._config, progress(total - len(unfinished), len(running), total, left), cyan=True)

@@ -28,6 +28,9 @@ def resume(path: Path, plan: Plan, ledger: Ledger) -> None:
 
     if earlier.shard != plan.shard:
         raise refuse("it is another shard")
+    requested = earlier.environment.get("requested", {})
+    if finished and (difference := next(_differences(requested, plan.requested), None)):
+        raise refuse(f"it ran with other settings: {difference}")
     for result in finished.values():
         if difference := next(_other_settings(result, plan), None):
             raise refuse(f"{result.case.id} {difference}")
@@ -57,9 +60,7 @@ def _other_settings(result: Result, plan: Plan) -> Iterator[str]:
         return
     then = {name: v for name, v in vars(result.case).items() if name not in _NOT_COMPARED_AS_IS}
     then["seed"] = result.attempts[0].seed
-    then["repeat"] = len(result.attempts) if result.repeated else None
-    now = {**vars(case), "repeat": plan.settings.repeat}
-    for difference in _differences(then, {name: now[name] for name in then}):
+    for difference in _differences(then, {name: getattr(case, name) for name in then}):
         yield f"ran with other settings: {difference}"
 
 

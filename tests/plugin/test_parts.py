@@ -1,0 +1,139 @@
+"""The parts with logic of their own, against plain data."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.plugin import artifacts, exit_code, values
+from pytest_e2e_accuracy.plugin.briefing import place_suite, suite_files
+from pytest_e2e_accuracy.plugin.options import Settings
+from pytest_e2e_accuracy.plugin.progress import time_left
+from pytest_e2e_accuracy.plugin.scheduler import LongestFirst
+from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Run, Status
+
+SECONDS = {"short": 1, "long": 9, "longest": 20, "middle": 5}
+
+
+class Node:
+    shutting_down = False
+
+    def __init__(self, ids):
+        self.ids, self.got = ids, []
+
+    def send_runtest_some(self, indices):
+        first, second = indices
+        assert first == second
+        self.got.append(self.ids[first])
+
+
+def schedule(finished=()):
+    scheduler = LongestFirst(None, 2, SECONDS.get, finished.__contains__)
+    nodes = Node(list(SECONDS)), Node(list(reversed(SECONDS)))
+    for node in nodes:
+        assert not scheduler.collection_is_completed
+        assert not scheduler.tests_finished
+        scheduler.add_node(node)
+        scheduler.add_node_collection(node, node.ids)
+    scheduler.schedule()
+    return scheduler, *nodes
+
+
+def complete(scheduler, node):
+    index = node.ids.index(node.got[-1])
+    for _copy in range(2):
+        scheduler.mark_test_complete(node, index)
+
+
+def test_no_case_waits_behind_a_busy_worker():
+    scheduler, busy, free = schedule()
+    for _ in range(3):
+        complete(scheduler, free)
+    assert (busy.got, free.got) == (["longest"], ["long", "middle", "short"])
+    assert not scheduler.tests_finished
+    complete(scheduler, busy)
+    assert scheduler.tests_finished
+
+
+def test_a_dead_worker_takes_only_an_unfinished_case_with_it():
+    scheduler, first, second = schedule(finished={"long"})
+    assert [scheduler.remove_node(node) for node in (first, second)] == ["longest", None]
+    replacement = Node(list(SECONDS))
+    scheduler.add_node(replacement)
+    scheduler.add_node_collection(replacement, replacement.ids)
+    scheduler.schedule()
+    assert replacement.got == ["middle"]
+
+
+def test_time_left():
+    assert time_left([10, 10, 10], [10], workers=2) == 20
+    assert time_left([], [50, -5], workers=8) == 50
+
+
+@pytest.mark.parametrize(
+    ("bisect", "status", "statuses", "code"),
+    [
+        ("", 0, ["pass", "skipped"], 0),
+        ("", 5, ["pass", "pass"], 0),  # Resumed, with nothing left to run.
+        ("", 0, ["pass"], 1),
+        ("", 0, ["skipped", "skipped"], 1),
+        ("", 2, ["pass"], 2),
+        ("fail_accuracy", 0, ["pass", "pass"], 0),
+        ("fail_accuracy", 1, ["crash", "fail_accuracy"], 1),
+        ("fail_accuracy", 1, ["pass", "eager_fail_to_run"], 125),
+        ("fail_accuracy", 0, ["pass", "skipped"], 125),
+        ("fail_accuracy", 3, ["pass"], 125),
+        ("crash", 1, ["fail_accuracy", "pass"], 125),
+        ("crash", 1, ["crash", "pass"], 1),
+        ("crash", 2, ["pass"], 130),
+    ],
+)
+def test_exit_codes_for_two_selected_cases(bisect, status, statuses, code):
+    cases = [Case("suite", "a"), Case("suite", "b")]
+    results = [
+        Result(case, (Attempt(Status(name)),), Outcome.PASSED)
+        for case, name in zip(cases, statuses, strict=False)
+    ]
+    run = Run(tuple(results), selected=tuple(case.id for case in cases))
+    plan = SimpleNamespace(settings=Settings(bisect=bisect), is_red=lambda result: False)
+    assert exit_code.decide(status, run, plan, fail_on_flaky=False)[0] == code
+
+
+def test_any_name_gets_a_folder_of_its_own_inside_the_root(tmp_path):
+    names = ["..", ".", "a/b", "a_b", "a b", "/etc", "x" * 300, "x" * 301, "\udcff"]
+    folders = {artifacts.case_folder(tmp_path, Case("s", name)).resolve() for name in names}
+    assert len(folders) == len(names)
+    for folder in folders:
+        assert folder.parent.parent == tmp_path
+        folder.mkdir(parents=True)
+
+
+def test_a_second_run_at_once_keeps_out_of_the_first_ones_evidence(tmp_path):
+    case, folder = Case("suite", "model"), tmp_path / "evidence"
+    with artifacts.claim(folder, "1", [case]) as first:
+        log = artifacts.case_folder(first, case) / "log.txt"
+        log.parent.mkdir(parents=True)
+        log.touch()
+        with artifacts.claim(folder, "2", [case]) as second:
+            artifacts.clear(second, case)
+    assert log.exists()
+    with artifacts.claim(folder, "3", [case]) as third:
+        assert first == third == folder
+
+
+def test_a_remote_workers_stale_copy_of_a_suite_is_not_used(tmp_path):
+    model = tmp_path / "model.py"
+    model.write_text("new")
+    (tmp_path / "_helper.py").write_text("helper")
+    (tmp_path / "unrelated.py").touch()
+    files = suite_files(str(model))
+    assert place_suite(str(model), files, tmp_path / "sent") == str(model)
+    model.write_text("old")
+    assert place_suite(str(model), files, tmp_path / "sent") == str(tmp_path / "sent/model.py")
+    sent = {path.name: path.read_text() for path in (tmp_path / "sent").iterdir()}
+    assert sent == {"model.py": "new", "_helper.py": "helper"}
+
+
+@pytest.mark.parametrize("text", ["16", "16GB", "16 GiB", "16g", "16384MB"])
+def test_sizes_of_memory(text):
+    assert values.memory(text) == 16 * 2**30
