@@ -18,7 +18,16 @@ import torch
 def build():
     return torch.nn.Linear(4, 3), (torch.randn(2, 4),)
 """
-_FEW = 4
+_STOPWATCH = """\
+import os, time
+
+
+def pytest_runtest_logfinish(nodeid):
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        with open("finished.txt", "a") as file:
+            print(nodeid, time.time(), file=file)
+"""
+_PHASES = ("build", "eager", "compiled", "reference")
 
 
 def write_quick_models(folder: Path, count: int) -> Path:
@@ -29,15 +38,26 @@ def write_quick_models(folder: Path, count: int) -> Path:
 
 
 def case_overhead(count: int, device: str) -> dict[str, float]:
-    """The difference between a short and a long run on one worker, which leaves out start-up."""
-    few_wall, few_model = _time_quick_cases(_FEW, device)
-    many_wall, many_model = _time_quick_cases(_FEW + count, device)
-    whole = (many_wall - few_wall) / count
+    """From the first result to the last on one worker, less the time spent on the models."""
+    with clean_room() as room:
+        suite = write_quick_models(room.folder / "quick", count + 1)
+        (room.folder / "conftest.py").write_text(_STOPWATCH)
+        options = [f"--e2e-suite={suite}", f"--e2e-device={device}", "--e2e-mode=training"]
+        options += ["--e2e-backend=aot_eager", "--e2e-json=results.json", "--junitxml=results.xml"]
+        began = time.time()
+        if code := room.run([*PYTEST, *options, "-n1", "-q"]):
+            raise SystemExit(f"the quick cases did not all pass: pytest exited with {code}")
+        results = read_run(room.folder / "results.json").results
+        lines = (room.folder / "finished.txt").read_text().splitlines()
+    (first, first_end), *_, (_, last_end) = (line.split() for line in lines)
+    timings = [result.decisive.timings for result in results if result.case.id != first]
+    on_models = sum(timing[phase] for timing in timings for phase in _PHASES)
+    seconds = float(last_end) - float(first_end)
     return {
         "cases": count,
-        "seconds_a_case": whole,
-        "overhead_seconds_a_case": whole - (many_model - few_model) / count,
-        "start_up_seconds": few_wall - _FEW * whole,
+        "seconds_to_first_result": float(first_end) - began,
+        "seconds_a_case": seconds / count,
+        "overhead_seconds_a_case": (seconds - on_models) / count,
     }
 
 
@@ -58,18 +78,3 @@ def collection(repeats: int) -> dict[str, float]:
                 times.append(time.monotonic() - began)
             figures[name] = statistics.median(times)
     return figures
-
-
-def _time_quick_cases(count: int, device: str) -> tuple[float, float]:
-    """The run's seconds, and those in which a model was being built, run or compiled."""
-    with clean_room() as room:
-        suite = write_quick_models(room.folder / "quick", count)
-        options = [f"--e2e-suite={suite}", f"--e2e-device={device}", "--e2e-mode=training"]
-        options += ["--e2e-backend=aot_eager", "--e2e-json=results.json", "--junitxml=results.xml"]
-        began = time.monotonic()
-        if code := room.run([*PYTEST, *options, "-n1", "-q"]):
-            raise SystemExit(f"the quick cases did not all pass: pytest exited with {code}")
-        wall = time.monotonic() - began
-        results = read_run(room.folder / "results.json").results
-    phases = ("build", "eager", "compiled", "reference")
-    return wall, sum(result.decisive.timings[phase] for result in results for phase in phases)

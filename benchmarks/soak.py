@@ -40,6 +40,7 @@ def soak(cases: int, seconds_between_kills: float, seed: int) -> dict[str, Any]:
         suite = write_quick_models(room.folder / "quick", cases)
         command = [*PYTEST, f"--e2e-suite={suite}", "--e2e-mode=training", "--e2e-device=cpu"]
         command += ["--e2e-backend=aot_eager", "--e2e-json=results.json", "--junitxml=results.xml"]
+        command += ["--basetemp=pytest-temp"]  # pytest's own, which it keeps after a run.
         began = time.monotonic()
         pytest = room.start([*command, "-q"], quiet=True)
         while pytest.poll() is None:

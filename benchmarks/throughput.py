@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shlex
 import sys
 import time
@@ -54,7 +55,7 @@ def chosen_cases(options: argparse.Namespace) -> list[Case]:
         key: getattr(options, key) or value for key, value in _CASE_SETS[options.cases].items()
     }
     suite = resolve_suite("huggingface")
-    if chosen["models"] == "all" or Path(chosen["models"][:200]).is_file():
+    if chosen["models"] == "all" or os.path.isfile(chosen["models"]):
         models = model_names(suite, "" if chosen["models"] == "all" else chosen["models"])
     else:
         models = chosen["models"].replace(",", " ").split()
@@ -168,7 +169,7 @@ def combine(options: argparse.Namespace) -> dict[str, Any]:
 
 def show(figures: dict[str, Any], indent: str = "") -> None:
     for name, value in figures.items():
-        label = indent + (name if indent == "    " else name.replace("_", " "))
+        label = indent + name
         if isinstance(value, dict):
             print(label)
             show(value, indent + "  ")

@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable
 
 from pytest_e2e_accuracy.errors import InputError
@@ -33,7 +34,14 @@ class Connection:
     def __init__(self, scratch: Scratch, limits: Limits, *, owner: bool) -> None:
         self.scratch = scratch
         self.supervisor_pid = 0
-        self._greeting = {"kind": "attach", "owner": owner, "limits": limits.to_json()}
+        name = uuid.uuid4().hex
+        self.folder = scratch.client_folder(name)
+        self._greeting = {
+            "kind": "attach",
+            "client": name,
+            "owner": owner,
+            "limits": limits.to_json(),
+        }
         self._owner = owner
         self._stopped = False
         self._lock = threading.Lock()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -78,8 +79,9 @@ class Launcher:
                             self._family.add(child.pid)
                             return child
                     child.close()
+                last_words = server.last_words()
                 self._stop_server()
-        raise ForkServerError(f"the fork server died or hung: {server.last_words()}")
+        raise ForkServerError(f"the fork server died or hung: {last_words}")
 
     def _start_server(self) -> _ForkServer:
         with self._family_lock:
@@ -124,11 +126,13 @@ class _ForkServer:
         return self._channel.receive(timeout)
 
     def last_words(self) -> str:
-        lines = self._log.read_text(errors="replace").strip().splitlines()
-        return lines[-1] if lines else "it printed nothing"
+        with contextlib.suppress(OSError, IndexError):
+            return self._log.read_text(errors="replace").strip().splitlines()[-1]
+        return "it printed nothing"
 
     def stop(self) -> None:
         processes.send_signal(-self.process.pid)
         self.process.wait()
         self._channel.close()
         os.close(self._lifeline)
+        shutil.rmtree(self._log.parent, ignore_errors=True)

@@ -139,8 +139,9 @@ class Machine:
     @contextlib.contextmanager
     def _staging(self) -> Iterator[Path]:
         """Where evidence waits until it is known to be wanted."""
-        folder = self.connection.scratch.root / f"evidence-{uuid.uuid4().hex}"
+        folder = self.connection.folder / uuid.uuid4().hex
         with contextlib.suppress(OSError):  # Then the job cannot start either, and says why.
+            folder.parent.mkdir(exist_ok=True)
             folder.mkdir()
         try:
             yield folder

@@ -85,7 +85,16 @@ class Scratch:
             os.close(descriptor)
 
     def new_folder(self, purpose: str) -> Path:
-        return Path(tempfile.mkdtemp(prefix=f"{purpose}-", dir=self.root))
+        """For the supervisor. A successor's `remove_leftovers` takes it."""
+        return Path(tempfile.mkdtemp(prefix=f"work-{purpose}-", dir=self.root))
+
+    def remove_leftovers(self) -> None:
+        for folder in (*self.root.glob("work-*"), *self.shared_temp.glob("tmp*")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def client_folder(self, client: str) -> Path:
+        """It goes when the client does."""
+        return self.root / f"client-{client}"
 
     def _is_private(self) -> bool:
         status = self.root.lstat()

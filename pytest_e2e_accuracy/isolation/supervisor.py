@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -26,6 +27,7 @@ from pytest_e2e_accuracy.isolation.scratch import SCRATCH_VARIABLE, Scratch
 
 class Supervisor:
     def __init__(self, scratch: Scratch, limits: Limits) -> None:
+        scratch.remove_leftovers()
         self._scratch = scratch
         self._runner = Runner(scratch, limits)
         self._prober = Prober(self._runner)
@@ -75,6 +77,7 @@ class Supervisor:
                 for other in self._attached:
                     other.send({"stopped": True})
                 self._close()
+        shutil.rmtree(self._scratch.client_folder(greeting["client"]), ignore_errors=True)
         if self._closing:  # The client waits for this connection's end, to know that all is gone.
             threading.Event().wait()
 

@@ -61,6 +61,9 @@ def test_a_killed_worker_takes_its_case_along_and_frees_its_seat(bench, start_cl
     start_client("worker").kill()
     bench.wait_until_gone(*bench.pids("hangs_with_grandchildren"), *bench.pids("grandchildren"))
     assert bench.run("passes").status is Status.PASS
+    assert list(bench.machine.connection.scratch.root.glob("client-*")) == [
+        bench.machine.connection.folder
+    ]
 
 
 def test_workers_stop_when_the_owner_closes(bench):
@@ -104,6 +107,7 @@ def test_a_dead_supervisor_takes_its_children_along_and_is_replaced(bench, numbe
     bench.go()
     assert running.result().status is Status.PASS
     assert "supervisor was killed" in running.result().notes[0]
+    assert len(list(bench.machine.connection.scratch.root.glob("work-*"))) == 2
 
 
 def test_a_case_that_kills_the_supervisor_every_time_is_a_crash(bench):
