@@ -88,8 +88,7 @@ def _require_known(name: str, timm: Any) -> None:
     if name in shipped_names("timm_models"):
         raise UnavailableModelError(f"timm {timm.__version__} has no {name}")
     match = nearest(name, timm.list_models())
-    hint = f"; did you mean {match!r}?" if match else ""
-    raise UnknownModelError(f"timm has no model called {name!r}{hint}")
+    raise UnknownModelError(f"timm has no model called {name!r}; did you mean {match!r}?")
 
 
 def _input_shape(model: Any, case: Case) -> tuple[int, ...]:

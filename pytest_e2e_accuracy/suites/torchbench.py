@@ -69,8 +69,7 @@ def _models_folder(case: Case) -> Path:
 def _require_known(case: Case) -> None:
     names = [path.parent.name for path in _models_folder(case).glob("*/__init__.py")]
     if case.model not in names:
-        match = nearest(case.model, names)
-        hint = f"; did you mean {match!r}?" if match else ""
+        hint = f"; did you mean {nearest(case.model, names)!r}?" if names else ""
         raise UnknownModelError(f"{case.torchbench} has no model called {case.model!r}{hint}")
 
 

@@ -141,7 +141,7 @@ def test_dropout_stays_and_layer_drop_goes():
     assert (config.dropout, config.encoder_layerdrop, config.decoder_layerdrop) == (0.1, 0, 0)
 
 
-def test_a_causal_model_cannot_see_ahead_and_returns_its_cache():
+def test_a_causal_model_cannot_see_ahead():
     workload = build("RobertaForCausalLM", mode="inference")
     model, inputs = workload.module.eval(), workload.inputs
     before = model(**inputs)
@@ -149,7 +149,12 @@ def test_a_causal_model_cannot_see_ahead_and_returns_its_cache():
     after = model(**inputs)
     assert torch.equal(before.logits[0, :-1], after.logits[0, :-1])
     assert not torch.equal(before.logits[0, -1], after.logits[0, -1])
-    assert len(after) == 3
+
+
+@pytest.mark.parametrize(("mode", "outputs"), [("inference", 3), ("training", 2)])
+def test_the_cache_is_an_output_in_inference(mode, outputs):
+    workload = build("DistillGPT2", mode=mode)
+    assert len(workload.module(**workload.inputs)) == outputs
 
 
 def test_batch_size_and_attention_are_the_users_choice():

@@ -76,5 +76,4 @@ def _unknown(name: str) -> Exception:
         return _unavailable(name)
     classes = (n for n in dir(transformers) if "For" in n or n.endswith("Model"))
     match = nearest(name, [*table("models"), *classes])
-    hint = f"did you mean {match!r}?" if match else "give a class, a folder or owner/name"
-    return UnknownModelError(f"no model is called {name!r}; {hint}")
+    return UnknownModelError(f"no model is called {name!r}; did you mean {match!r}?")
