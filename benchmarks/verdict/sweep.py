@@ -66,8 +66,7 @@ def run(options: argparse.Namespace, measure: Callable[[Case], list[Record]]) ->
     if cases:
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         jobs.preload(base.builder)
-        if options.device == "cpu":
-            jobs.preload_for_cpu("inductor")
+        jobs.preload_for_inductor(on_cpu=options.device == "cpu")
     running: dict[Any, Any] = {}
     while (cases or running) and time.monotonic() < deadline:
         while cases and len(running) < options.workers:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_e2e_accuracy.check.torch_internals import OperatorMode, is_mutating, map_leaves
+from pytest_e2e_accuracy.check.torch_internals import OperatorMode, is_mutating, map_arguments
 
 _WIDER = {
     torch.float16: torch.float64,
@@ -23,7 +23,7 @@ class _Widening(OperatorMode):
         if kwargs.get("dtype") in _WIDER:
             kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
         if not (operator.is_view or is_mutating(operator)) and any(map(_is_narrow, args)):
-            args = map_leaves(lambda a: a.to(_WIDER[a.dtype]) if _is_narrow(a) else a, args)
+            args = map_arguments(lambda a: a.to(_WIDER[a.dtype]) if _is_narrow(a) else a, args)
         return operator(*args, **kwargs)
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,12 +12,14 @@ from torch import Tensor, fx
 from pytest_e2e_accuracy.check import torch_internals
 
 aten = torch.ops.aten
-_COMPARISONS = {aten.gt.Scalar: torch.gt, aten.lt.Scalar: torch.lt}
+_COMPARISONS = (aten.gt.Scalar, aten.lt.Scalar)
+_MASK_MAKERS = ("native_dropout", "bernoulli", "bernoulli_")
+_LAYOUT_KEEPERS = (*_MASK_MAKERS, "rand_like", "randn_like")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one of a graph's seeds becomes a tensor."""
+    """How one of a graph's seeds becomes numbers, or with a comparison a mask."""
 
     seed_index: int
     device_type: str
@@ -26,20 +27,18 @@ class Recipe:
     distribution: str
     permutation: tuple[int, ...]
     """Numbers are drawn in memory order."""
-    comparison: Callable[[Tensor, float], Tensor] | None
-    threshold: float
+    dtype: torch.dtype = torch.float32
+    comparison: Any = None
+    threshold: float = 0.0
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.size[axis] for axis in self.permutation)
 
-    def values(self, seeds: Tensor) -> Tensor:
-        draw = _compiled_draw(self.size, self.distribution, seeds.device)
-        return draw(seeds[self.seed_index].clone()).permute(self.permutation)
-
-    def mask(self, seeds: Tensor) -> Tensor:
-        assert self.comparison is not None
-        return self.comparison(self.values(seeds), self.threshold)
+    def regenerate(self, seeds: Tensor) -> Tensor:
+        draw = _compiled(replace(self, seed_index=0, permutation=()), seeds.device)
+        drawn: Tensor = draw(seeds[self.seed_index].clone())[0]
+        return drawn.permute(self.permutation)
 
 
 def read_recipes(graph: fx.Graph) -> list[Recipe]:
@@ -51,35 +50,37 @@ def is_seed_request(name: str, arguments: dict[str, Any]) -> bool:
 
 
 def _recipe(node: Any) -> Recipe:
-    size = torch_internals.example_size(node.meta["val"].shape)
-    seed_index, device_type = node.args[1].args[1], node.meta["val"].device.type
-    distribution = node.args[2]
-    permutation = tuple(range(len(size)))
-    comparison, threshold = None, 0.0
+    """Follows a draw through the nodes that came from the same operator of the model."""
+    example, (_, seed, distribution, *_) = node.meta["val"], node.args
+    size = torch_internals.example_size(example.shape)
+    recipe = Recipe(seed.args[1], example.device.type, size, distribution, tuple(range(len(size))))
     while len(node.users) == 1:
         node = next(iter(node.users))
-        if node.target is aten.permute.default and _is_layout_change(node):
-            permutation = tuple(node.args[1])
-        elif node.target in _COMPARISONS and isinstance(node.args[1], float):
-            comparison, threshold = _COMPARISONS[node.target], node.args[1]
-            break
+        if node.target is torch.ops.prims.convert_element_type.default:
+            recipe = (
+                replace(recipe, dtype=node.args[1]) if node.args[1].is_floating_point else recipe
+            )
+        elif node.target is aten.permute.default and _origin(node) in _LAYOUT_KEEPERS:
+            recipe = replace(recipe, permutation=tuple(node.args[1]))
+        elif node.target in _COMPARISONS and _origin(node) in _MASK_MAKERS:
+            return replace(recipe, comparison=node.target, threshold=node.args[1])
         elif node.target is not aten.clone.default:
             break
-    return Recipe(seed_index, device_type, size, distribution, permutation, comparison, threshold)
+    return recipe
 
 
-def _is_layout_change(permute: fx.Node) -> bool:
-    """True where `rand_like` has added it, and not the model."""
-    return permute.meta.get("original_aten") not in (
-        aten.permute.default,
-        aten.transpose.int,
-        aten.t.default,
-    )
+def _origin(node: fx.Node) -> str:
+    operator = node.meta.get("original_aten")
+    return torch_internals.operator_name(operator) if operator else ""
 
 
 @functools.cache
-def _compiled_draw(
-    size: tuple[int, ...], distribution: str, device: torch.device
-) -> Callable[[Tensor], Tensor]:
+def _compiled(recipe: Recipe, device: torch.device) -> Any:
+    # The cast and the comparison are compiled too: Inductor decides whether the cast rounds.
+    def draw(seed: Tensor) -> tuple[Tensor]:
+        numbers = torch_internals.inductor_random(recipe.size, seed, recipe.distribution)
+        numbers = numbers.to(recipe.dtype)
+        return (recipe.comparison(numbers, recipe.threshold) if recipe.comparison else numbers,)
+
     seed = torch.zeros((), dtype=torch.int64, device=device)
-    return torch_internals.compile_inductor_draw(size, distribution, seed)
+    return torch_internals.compile_with_inductor(draw, seed)

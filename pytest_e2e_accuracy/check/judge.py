@@ -15,6 +15,7 @@ from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.result import Finding, Status, Verdict
 
 SAMPLES = 16
+_SAMPLES_FOR_UNCHECKED = 4
 _SEVERITY = {Verdict.PASS: 0, Verdict.UNCHECKED: 1, Verdict.FAIL: 2}
 
 
@@ -107,7 +108,7 @@ def _judge_call(
         for key, suspect in pending.items():
             suspect.add_sample(value(observation, key) if observation else None)
         del observation
-        pending = {key: s for key, s in pending.items() if not _is_final(s.finding())}
+        pending = {key: s for key, s in pending.items() if not _is_final(s.finding(), sample + 1)}
     doubted = {key: s for key, s in suspects.items() if s.finding().verdict is not Verdict.PASS}
     if doubted:
         again = runs.eager_again()
@@ -117,13 +118,13 @@ def _judge_call(
         judgement.add(replace(finding, call=runs.call + 1))
 
 
-def _is_final(finding: Finding) -> bool:
+def _is_final(finding: Finding, samples: int) -> bool:
     """Whether more samples, which only widen the bound, could still help."""
     if finding.error is None or finding.error == float("inf"):
         return True
-    return finding.verdict is Verdict.PASS or (
-        finding.verdict is Verdict.UNCHECKED and finding.ratio <= 1
-    )
+    if finding.verdict is Verdict.UNCHECKED:
+        return finding.ratio <= 1 or samples >= _SAMPLES_FOR_UNCHECKED
+    return finding.verdict is Verdict.PASS
 
 
 def _some(keys: Sequence[str]) -> str:

@@ -21,12 +21,12 @@ class Precision:
 
 
 # In half precision an operator's error is the rounding of its result. In float32 it is mostly the
-# rounding of its running sum, which for a model's dot products is about sixteen times that.
+# rounding of its running sum, which for a model's dot products is up to thirty times that.
 PRECISIONS = {
-    "float32": Precision(torch.float32, torch.float32, 2.0**-20),
+    "float32": Precision(torch.float32, torch.float32, 2.0**-19),
     "bfloat16": Precision(torch.bfloat16, torch.bfloat16, 2.0**-8),
     "float16": Precision(torch.float16, torch.float16, 2.0**-11),
     "amp_bf16": Precision(torch.float32, torch.bfloat16, 2.0**-8),
     "amp_fp16": Precision(torch.float32, torch.float16, 2.0**-11),
 }
-FLOAT64 = Precision(torch.float64, torch.float64, 2.0**-49)
+FLOAT64 = Precision(torch.float64, torch.float64, 2.0**-48)

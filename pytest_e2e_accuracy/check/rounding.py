@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +14,9 @@ from pytest_e2e_accuracy.check.precision import Precision
 from pytest_e2e_accuracy.check.torch_internals import (
     OperatorMode,
     is_mutating,
-    map_leaves,
+    map_arguments,
     operator_name,
+    unfused_attention,
 )
 
 # The noise is this many times true rounding, so that a ReLU or a router that true rounding can flip
@@ -22,7 +26,14 @@ AMPLIFICATION = 2.5
 _REACH_IN_EPS = 0.85
 
 
-class RandomRounding(OperatorMode):
+@contextmanager
+def random_rounding(precision: Precision, seed: int) -> Iterator[None]:
+    # A fused attention kernel rounds inside, where no noise could be added.
+    with unfused_attention(), _RandomRounding(precision, seed):
+        yield
+
+
+class _RandomRounding(OperatorMode):
     """Redoes each operator in the next wider dtype, and rounds the result with noise.
 
     Only results in the case's compute dtype are touched, so what a model keeps in float32 stays
@@ -39,7 +50,7 @@ class RandomRounding(OperatorMode):
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _computes(operator, args):
+        if not _computes(operator) or not any(isinstance(a, Tensor | list | tuple) for a in args):
             return operator(*args, **kwargs)
         if is_mutating(operator):
             precise = self._precisely(operator, args, kwargs)
@@ -71,12 +82,13 @@ class RandomRounding(OperatorMode):
                 return value.to(dtype, copy=True)
             return self._wide if value is self._narrow else value
 
-        wide_args, wide_kwargs = map_leaves(widen, (args, kwargs))
+        wide_args = map_arguments(widen, args)
+        wide_kwargs = dict(zip(kwargs, map_arguments(widen, kwargs.values()), strict=True))
         try:
             return _as_list(operator(*wide_args, **wide_kwargs))
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:  # Some kernels, such as flash attention, exist in few dtypes.
+        except RuntimeError:  # Some kernels exist in few dtypes.
             return None
 
     def _round_into(self, output: Tensor, exact: Tensor | None) -> None:
@@ -98,7 +110,8 @@ class RandomRounding(OperatorMode):
         output.copy_(torch.where(keep, nearest, noisy))
 
 
-def _computes(operator: Any, args: tuple[Any, ...]) -> bool:
+@functools.cache
+def _computes(operator: Any) -> bool:
     """False for operators that only allocate, alias or draw."""
     name = operator_name(operator)
     return not (
@@ -106,8 +119,7 @@ def _computes(operator: Any, args: tuple[Any, ...]) -> bool:
         or torch.Tag.inplace_view in operator.tags
         or name in ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
         or "empty" in name
-        or (torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name)
-        or not any(isinstance(argument, Tensor | list | tuple) for argument in args)
+        or torch.Tag.nondeterministic_seeded in operator.tags
     )
 
 

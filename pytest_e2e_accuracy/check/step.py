@@ -66,12 +66,11 @@ class Instance:
         self,
         step: Step,
         around_forward: AbstractContextManager[Any] | None = None,
-        *,
-        backward: bool = True,
     ) -> Observation:
         """The result's tensors are the live ones: copy them before the next call."""
         self.module.train(step.training)
         self.module.zero_grad(set_to_none=True)
+        _cut_history(self.module)
         leaves = map_tensors(lambda tensor: self._leaf(tensor, step), step.inputs)
         # A model may change an input in place, which autograd forbids for a leaf.
         inputs = map_tensors(_attached_copy, leaves)
@@ -82,7 +81,7 @@ class Instance:
                 returned = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
             outputs = _named_outputs(returned)
             roots = {key: output for key, output in outputs.items() if output.requires_grad}
-            if step.training and backward and roots:
+            if step.training and roots:
                 cotangents = [step.cotangent(key, output) for key, output in roots.items()]
                 torch.autograd.backward(list(roots.values()), cotangents)
         observation: Observation = {}
@@ -132,6 +131,15 @@ def unchanged(tensor: Tensor, original: Tensor) -> bool:
     if now.shape != before.shape:
         return False
     return torch.equal(now, before) or bool(((now == before) | now.isnan() & before.isnan()).all())
+
+
+def _cut_history(module: nn.Module) -> None:
+    """State that the last call computed must not lead backward into that call's freed graph."""
+    for submodule in module.modules():
+        for holder in (vars(submodule), vars(submodule)["_buffers"]):
+            for name, value in holder.items():
+                if isinstance(value, Tensor) and value.grad_fn is not None:
+                    holder[name] = value.detach()
 
 
 def _attached_copy(leaf: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from pytest_e2e_accuracy.suites.workload import Workload
 _FLOAT16_FIRST_SCALE = 64.0
 _FLOAT16_SCALES = (2.0**-6, 2.0**13)
 _FLOAT16_PEAKS = (1.0, 2.0**13)
+_NO_DERIVATIVE = re.compile("not differentiable|derivative|requires.grad")
 
 
 @dataclass
@@ -70,24 +71,15 @@ class Subject:
     def rehearse(self) -> None:
         """Run eagerly, before any compiler can be blamed, and fit the steps to the model."""
         first, second = self.steps
-        try:
-            self._fit(first)
-        except RuntimeError as error:
-            if not first.training or not re.search(
-                "differentiable|derivative|requires_grad", str(error)
-            ):
-                raise
-            # A float input may be a mask, a weight or a target, which has no derivative.
-            first.input_gradients = second.input_gradients = False
-            self._fit(first)
-            self.notes.append("The inputs' gradients are not checked: eager cannot compute them.")
-        try:
-            self._fit(second)
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            second.inputs, second.gradient_scale = first.inputs, first.gradient_scale
-            self.notes.append("The second call repeats the first's inputs: eager refuses others.")
+        is_scaled = first.training and self.precision.compute == torch.float16
+        scale = _FLOAT16_FIRST_SCALE if is_scaled else 1.0
+        tried = set()
+        while scale not in tried:
+            tried.add(scale)
+            first.gradient_scale = second.gradient_scale = scale
+            peak = self._run_both_steps()
+            scale = _better_scale(scale, peak) if is_scaled else scale
+        first.gradient_scale = second.gradient_scale = min(scale, first.gradient_scale)
 
     def observe(
         self,
@@ -103,40 +95,51 @@ class Subject:
                 observation: Observation = {}  # Frees the last call's tensors first.
                 with Player(tapes[index]) as player:
                     dropout = player.forward_context(has_dropout=bool(self.random_operators))
-                    observation = instance.run(self.steps[index], dropout, backward=index == call)
+                    observation = instance.run(self.steps[index], dropout)
                 player.finish()
         self.attention.setdefault(role, set()).update(player.attention_kernels)
         self.dropouts = player.dropouts
         return observation
 
-    def _fit(self, step: Step) -> None:
-        """Scale float16 gradients clear of underflow and overflow, as a gradient scaler would."""
-        is_scaled = step.training and self.precision.compute == torch.float16
-        step.gradient_scale = _FLOAT16_FIRST_SCALE if is_scaled else 1.0
-        tried = set()
-        while step.gradient_scale not in tried:
-            tried.add(step.gradient_scale)
-            recorder = Recorder()
-            peak = _gradient_peak(self.instance().run(step, recorder))
-            self.random_operators |= recorder.operators
-            if is_scaled and (scale := _better_scale(step.gradient_scale, peak)) is not None:
-                step.gradient_scale = min(scale, step.gradient_scale) if scale in tried else scale
+    def _run_both_steps(self) -> float:
+        """Returns the largest gradient. Gives up what is our addition, where eager refuses it."""
+        first, second = self.steps
+        instance, peaks = self.instance(), []
+        try:
+            for step in self.steps:
+                recorder = Recorder()
+                peaks.append(_gradient_peak(instance.run(step, recorder)))
+                self.random_operators |= recorder.operators
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            if first.training and first.input_gradients and _NO_DERIVATIVE.search(str(error)):
+                # A float input may be a mask, a weight or a target.
+                first.input_gradients = second.input_gradients = False
+                self.notes.append("The inputs' gradients are not checked: eager has none.")
+            elif peaks and second.inputs is not first.inputs:
+                second.inputs = first.inputs
+                self.notes.append("The second call repeats the inputs: eager refuses others.")
+            else:
+                raise
+        else:
+            return max(peaks)
+        return self._run_both_steps()
 
 
 def _gradient_peak(observation: Observation) -> float:
-    gradients = [
-        value for kind, value in observation.values() if kind == "gradient" and value.numel()
-    ]
-    peaks = [gradient.abs().max().float().cpu() for gradient in gradients]
-    return float(torch.stack(peaks).max()) if peaks else 0.0
+    gradients = (value for kind, value in observation.values() if kind == "gradient")
+    peaks = [gradient.abs().max().float() for gradient in gradients if gradient.numel()]
+    return float(torch.stack(peaks).max().nan_to_num(math.inf, math.inf)) if peaks else 0.0
 
 
-def _better_scale(scale: float, peak: float) -> float | None:
-    if not peak <= _FLOAT16_PEAKS[1]:
+def _better_scale(scale: float, peak: float) -> float:
+    """Keeps float16 gradients clear of underflow and overflow, as a gradient scaler would."""
+    if peak > _FLOAT16_PEAKS[1]:
         return max(scale / 16, _FLOAT16_SCALES[0])
     if 0 < peak < _FLOAT16_PEAKS[0]:
         return min(scale * 2.0 ** math.ceil(math.log2(16 / peak)), _FLOAT16_SCALES[1])
-    return None
+    return scale
 
 
 def _other_values(tensor: Tensor) -> Tensor:

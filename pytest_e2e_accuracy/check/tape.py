@@ -131,9 +131,10 @@ class Recorder(_Watcher):
             for shape, draw in (*self._regenerate(stretch, tape), *stretch.draws):
                 pending[shape].append(draw)
             for site in stretch.sites if live else ():
-                if site.live and not pending[site.shape]:
+                queue = pending[site.shape]
+                mask = queue.popleft().mask if site.live and queue else None
+                if site.live and mask is None:
                     raise ReplayError(f"the mask of a dropout of shape {site.shape} was not found")
-                mask = pending[site.shape].popleft().mask if site.live else None
                 tape.draws[site.shape].append(Draw(mask))
             for shape, rest in pending.items():
                 tape.draws[shape].extend(rest)
@@ -147,10 +148,10 @@ class Recorder(_Watcher):
                 continue
             if recipe.threshold == VANISHING_RATE:
                 if prod(recipe.size) > _FEW_ENOUGH_TO_TRUST:
-                    tape.spoilt |= not recipe.mask(seeds).all()
+                    tape.spoilt |= not recipe.regenerate(seeds).all()
             else:
-                mask = recipe.mask(seeds).cpu() if recipe.comparison else None
-                yield recipe.shape, Draw(mask, recipe.values(seeds).cpu())
+                drawn = recipe.regenerate(seeds).cpu()
+                yield recipe.shape, Draw(mask=drawn) if recipe.comparison else Draw(values=drawn)
 
 
 class Player(_Watcher):
@@ -172,7 +173,10 @@ class Player(_Watcher):
                 raise ReplayError(f"only the compiled run drew numbers of shape {shape}")
 
     def dropout_mask(self, tensor: Tensor) -> Tensor | None:
-        mask = self._next(tensor).mask if self._live else None
+        draw = self._next(tensor) if self._live else Draw()
+        if draw.values is not None:
+            raise ReplayError("the compiled run has no mask for a dropout")
+        mask = draw.mask
         self.dropouts["vanishing" if mask is None else "live"] += 1
         return None if mask is None else mask.to(tensor.device)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -12,7 +13,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
-from torch.utils import _pytree
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _LAZY_IMPORTS = (
@@ -46,11 +47,13 @@ class OperatorMode(TorchDispatchMode):
         raise NotImplementedError
 
 
+@functools.cache
 def operator_name(operator: Any) -> str:
     """The name without namespace or overload."""
     return str(operator._schema.name).partition("::")[2]
 
 
+@functools.cache
 def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
@@ -62,8 +65,24 @@ def named_arguments(
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    return _pytree.tree_map(function, tree)
+def map_arguments(function: Callable[[Any], Any], args: Iterable[Any]) -> tuple[Any, ...]:
+    """An operator's arguments nest no deeper than one list."""
+    return tuple(
+        [function(item) for item in arg] if isinstance(arg, list | tuple) else function(arg)
+        for arg in args
+    )
+
+
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """Attention as separate operators in the inputs' own dtype."""
+    previous = torch._C._get_math_sdp_allow_fp16_bf16_reduction()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(previous)
 
 
 def warm_up(compile_for_cpu: bool) -> None:
@@ -164,19 +183,19 @@ def is_inductor_draw(node: torch.fx.Node) -> bool:
     return str(node.target) == "prims.inductor_random.default"
 
 
-def compile_inductor_draw(
-    size: tuple[int, ...], distribution: str, seed: torch.Tensor
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function from a seed to the numbers that Inductor's kernels draw from it."""
+def inductor_random(size: tuple[int, ...], seed: torch.Tensor, distribution: str) -> torch.Tensor:
+    """Gives the numbers that Inductor's kernels draw only once it is compiled by Inductor."""
     from torch._inductor import inductor_prims
+
+    numbers: torch.Tensor = inductor_prims.random(list(size), seed, distribution)
+    return numbers
+
+
+def compile_with_inductor(function: Callable[..., Any], *examples: torch.Tensor) -> Any:
     from torch._inductor.compile_fx import compile_fx
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def draw(seed: torch.Tensor) -> tuple[torch.Tensor]:
-        return (inductor_prims.random(list(size), seed, distribution),)
-
-    compiled: Any = compile_fx(make_fx(draw, tracing_mode="fake")(seed), [seed])
-    return lambda seed: compiled(seed)[0]
+    return compile_fx(make_fx(function, tracing_mode="fake")(*examples), list(examples))
 
 
 def example_size(size: Any) -> tuple[int, ...]:

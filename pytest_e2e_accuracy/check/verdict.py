@@ -9,16 +9,19 @@ from pytest_e2e_accuracy.check.measure import Distance
 from pytest_e2e_accuracy.check.precision import FLOAT64
 from pytest_e2e_accuracy.result import Finding, Verdict
 
-EAGER_FACTOR = 4.0
+EAGER_FACTOR = 2.5
 """First look: times eager's error, or one unit of rounding if that is more."""
-SAMPLE_FACTOR = 1.5
-"""Second look: times the largest error among runs with amplified, random rounding."""
+SPREAD_MARGIN = 0.5
+"""Second look: the largest error of runs with amplified rounding, plus this much of their range."""
+CANCELLATION_FACTOR = 4.0
+"""On top, for a key that is zero: what is left of a sum depends much on its order."""
 LOOSE_UNITS = 8.0
 """Eager is no yardstick for a key where its error is above this."""
 COARSEST_BOUND = 0.5
 """A bound above this share of the key itself checks nothing."""
 SHARED_FAULT_FACTOR = 2.0
 """Up to this many times a poor eager's error, the compiler cannot be told from eager's kernels."""
+_CANCELS = "cancels to zero"
 
 
 @dataclass
@@ -43,10 +46,11 @@ class Rule:
 
     def first_look(self, evidence: Evidence) -> Finding | None:
         """A pass, or None for a suspect."""
-        bound = self._floor(evidence) if self._is_loose(evidence) else self._eager_bound(evidence)
+        bound = self._first_bound(evidence)
         if not _within(evidence.compiled, bound):
             return None
-        return self._finding(evidence, Verdict.PASS, bound, second_look=False)
+        note = _CANCELS if self._cancels(evidence) else ""
+        return self._finding(evidence, Verdict.PASS, bound, note, second_look=False)
 
     def second_look(self, evidence: Evidence) -> Finding:
         """More samples can only widen the bound, so only a failure needs them all."""
@@ -65,9 +69,7 @@ class Rule:
         if _within(compiled, bound):
             if not resolves:
                 return conclude(Verdict.UNCHECKED, "rounding alone swamps it")
-            return conclude(
-                Verdict.PASS, "cancels to zero" if cancels else "within sampled rounding"
-            )
+            return conclude(Verdict.PASS, _CANCELS if cancels else "within sampled rounding")
         if loose and math.isinf(eager.tensor) and not evidence.samples:
             return conclude(Verdict.UNCHECKED, "eager overflows, so there is no yardstick")
         if loose and math.isfinite(eager.tensor):
@@ -86,24 +88,30 @@ class Rule:
         return math.isfinite(evidence.eager.tensor) and not between.tensor <= allowed
 
     def _is_loose(self, evidence: Evidence) -> bool:
-        return not evidence.eager.tensor <= LOOSE_UNITS * self.unit * evidence.size.tensor
+        within = evidence.eager.tensor <= LOOSE_UNITS * self.unit * evidence.size.tensor
+        return not within and (math.isinf(evidence.eager.tensor) or not self._cancels(evidence))
 
     def _cancels(self, evidence: Evidence) -> bool:
         """Zero in exact arithmetic: the reference is no more than float64's own noise."""
-        noise = max((sample.tensor for sample in evidence.samples), default=0.0)
+        noises = (run.tensor for run in (evidence.eager, *evidence.samples))
+        noise = max(filter(math.isfinite, noises), default=0.0)
         return evidence.size.tensor <= 100 * noise * FLOAT64.unit / self.unit
 
-    def _floor(self, evidence: Evidence) -> Distance:
-        return _times(self.tolerance * EAGER_FACTOR * self.unit, evidence.size)
-
-    def _eager_bound(self, evidence: Evidence) -> Distance:
-        from_eager = _times(self.tolerance * EAGER_FACTOR, _steadied(evidence.eager))
-        return _larger(self._floor(evidence), from_eager)
+    def _first_bound(self, evidence: Evidence) -> Distance:
+        noise = _times(self.unit, evidence.size)
+        if not self._is_loose(evidence):
+            noise = _larger(noise, _steadied(evidence.eager))
+        if self._cancels(evidence):
+            noise = _times(CANCELLATION_FACTOR, noise)
+        return _times(self.tolerance * EAGER_FACTOR, noise)
 
     def _rounding_bound(self, evidence: Evidence) -> Distance:
-        first = self._floor(evidence) if self._is_loose(evidence) else self._eager_bound(evidence)
-        factor = self.tolerance * SAMPLE_FACTOR
-        return _larger(first, *(_times(factor, _steadied(sample)) for sample in evidence.samples))
+        first = self._first_bound(evidence)
+        if not evidence.samples:
+            return first
+        columns = zip(*map(_steadied, evidence.samples), strict=True)
+        sampled = Distance(*(max(c) + SPREAD_MARGIN * (max(c) - min(c)) for c in columns))
+        return _larger(first, _times(self.tolerance, sampled))
 
     def _finding(
         self,

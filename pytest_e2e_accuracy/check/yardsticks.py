@@ -10,7 +10,7 @@ import torch
 from pytest_e2e_accuracy.check.devices import CPU
 from pytest_e2e_accuracy.check.float64 import everything_in_float64
 from pytest_e2e_accuracy.check.precision import FLOAT64
-from pytest_e2e_accuracy.check.rounding import RandomRounding
+from pytest_e2e_accuracy.check.rounding import random_rounding
 from pytest_e2e_accuracy.check.step import Observation
 from pytest_e2e_accuracy.check.subject import Subject
 from pytest_e2e_accuracy.check.tape import ReplayError, Tape
@@ -56,7 +56,7 @@ class Yardsticks:
         subject = self.subject
         needs_float64 = subject.precision.compute == torch.float32
         instance = subject.instance(device=subject.reference_device if needs_float64 else None)
-        arithmetic = RandomRounding(subject.precision, seed=sample)
+        arithmetic = random_rounding(subject.precision, seed=sample)
         try:
             return subject.observe(self.call, self.tapes, "rounded", instance, arithmetic)
         except torch.OutOfMemoryError:
