@@ -114,8 +114,11 @@ class Controller:
         if not self.ledger.probes:
             self._outputs.finish()
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not self.ledger.begun:
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, exitstatus: int
+    ) -> None:
+        refused = exitstatus == pytest.ExitCode.USAGE_ERROR and not self.ledger.results
+        if refused or not self.ledger.begun:
             return
         terminalreporter.section("e2e-accuracy")
         for line in summary(self.ledger.run()):
@@ -137,7 +140,10 @@ class Controller:
                 self._stopping = True
                 raise KeyboardInterrupt("SIGTERM")
 
+        def restore() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, interrupt)
-            self.config.add_cleanup(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+            self.config.add_cleanup(restore)
