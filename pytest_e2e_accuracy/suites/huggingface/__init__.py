@@ -44,7 +44,8 @@ def build(case: Case) -> Workload:
     if case.pretrained:
         model = hub.load_weights(case.model, architecture.model_class, architecture.config)
     else:
-        model = _instantiate(architecture, case.device)
+        # Some classes make a few tensors on the CPU whatever the default device.
+        model = _instantiate(architecture, case.device).to(case.device)
     # Left unset, it means the same, but with a warning that breaks the graph.
     model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
     first, second = (

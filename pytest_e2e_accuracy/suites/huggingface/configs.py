@@ -23,7 +23,9 @@ def parts(config: Any) -> Iterator[Any]:
 
 def settings(config: Any) -> Values:
     """The config's own values, with lists for tuples and numbers for the layers' names."""
-    values = {k: list(v) if isinstance(v, tuple) else v for k, v in config.to_dict().items()}
+    values: Values = {
+        k: list(v) if isinstance(v, tuple) else v for k, v in config.to_dict().items()
+    }
     if values.get("per_layer_config"):
         values["per_layer_config"] = {int(k): v for k, v in values["per_layer_config"].items()}
     return values
