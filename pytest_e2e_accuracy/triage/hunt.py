@@ -1,0 +1,231 @@
+"""The hunt from end to end. It runs no model itself: each question goes to a probe."""
+
+from __future__ import annotations
+
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.result import Attempt, Status, Triage
+from pytest_e2e_accuracy.triage import stages, switches
+from pytest_e2e_accuracy.triage.bug_report import bug_report
+from pytest_e2e_accuracy.triage.kernels.search import KernelFindings, find_kernel
+from pytest_e2e_accuracy.triage.lab import Effect, Lab, OutOfTimeError, Run, signature
+from pytest_e2e_accuracy.triage.model_map import Submodule
+from pytest_e2e_accuracy.triage.modules import ModuleSearch
+from pytest_e2e_accuracy.triage.probe import Trial
+from pytest_e2e_accuracy.triage.repro import delivery, script
+from pytest_e2e_accuracy.triage.repro.search import ReproSearch
+from pytest_e2e_accuracy.triage.settings import find_setting
+
+_NO_COMPILER = "The compiler is not involved: the model fails in eager mode."
+
+
+def hunt(case: Case, attempt: Attempt, host: Host, budget: float) -> Triage:
+    """Spends at most `budget` seconds, and writes its files to `host.evidence`."""
+    assert host.evidence is not None
+    host.evidence.mkdir(parents=True, exist_ok=True)
+    case = replace(case, seed=attempt.seed, size=attempt.size or case.size)
+    with tempfile.TemporaryDirectory(prefix="triage-") as scratch:
+        return _Hunt(Lab(case, attempt, host, budget, Path(scratch)), host.evidence).run()
+
+
+class _Hunt:
+    survey: Run
+    """The first probe that failed again, with its record of the model and its graphs."""
+    stage: stages.Stage
+
+    def __init__(self, lab: Lab, evidence: Path) -> None:
+        self.lab, self.evidence = lab, evidence
+        self.found = Triage()
+        self.kernels = KernelFindings()
+        self.repro_output = ""
+
+    def run(self) -> Triage:
+        self._step("Whether it repeats", self._repeat, 1)
+        if self.found.failed_runs and self.found.stage is None:
+            self._step("The stage", self._find_stage, 1)
+            if self.found.stage:
+                # The kernel points to the module, and the module to a short repro. The search for
+                # a setting can take any time, so it gets what is left.
+                self._step("The kernel", self._find_kernel, 0.6)
+                self._step("The module", self._find_module, 0.6)
+                self._step("A repro", self._find_repro, 0.85)
+                self._step("The kernel's repro", self._confirm_kernel, 1)
+                self._step("A setting", self._find_setting, 1)
+            self._note(cause=self._cause())
+            self._write_report()
+        self._note(seconds=round(self.lab.elapsed, 1))
+        return self.found
+
+    def _step(self, subject: str, step: Callable[[], None], share: float) -> None:
+        try:
+            with self.lab.share(share):
+                step()
+        except OutOfTimeError:
+            self._note(f"{subject}: the search ran out of time.")
+        except Exception as error:  # A private part of torch may have moved. Other steps stand.
+            traceback.print_exc()
+            self._note(f"{subject}: the search broke down: {type(error).__name__}: {error}")
+
+    def _note(self, *notes: str, **findings: Any) -> None:
+        self.found = replace(self.found, notes=[*self.found.notes, *notes], **findings)
+
+    def _note_module(self, module: Submodule) -> None:
+        self._note(
+            module=module["path"], module_class=module["kind"], module_source=module["source"]
+        )
+
+    def _repeat(self) -> None:
+        runs = stages.repeat(self.lab)
+        judged = [run for run in runs if run.effect is not Effect.UNKNOWN]
+        failures = [run for run in runs if run.effect is Effect.FAILS]
+        if others := {run.attempt.status.value for run in runs if run not in judged}:
+            self._note(f"Some runs failed in another way: {', '.join(sorted(others))}.")
+        repeats = (
+            "always" if len(failures) == len(runs) else "sometimes" if failures else "not again"
+        )
+        self._note(repeats=repeats, failed_runs=len(failures), runs=len(runs))
+        if not failures:
+            self._note("The failure did not come back in new processes with an empty cache.")
+            return
+        self.survey = failures[0]
+        self.lab.allow_for(len(failures) / len(runs))
+        self.lab.memory = self.survey.journal.last("memory", self.lab.memory)
+        if self.survey.attempt.phase in ("build", "eager"):
+            cause = f"eager: {signature(self.survey.attempt.message)}"
+            self._note(_NO_COMPILER, stage="eager", cause=cause)
+            if module := self.survey.journal.last("eager_error"):
+                self._note_module(module)
+
+    def _find_stage(self) -> None:
+        stage = stages.find_stage(self.lab, self.survey)
+        if stage is None:
+            self._note("Stage not found: with a simpler backend the case fails in another way.")
+        elif stage.name == "dynamo" and self.survey.attempt.phase == "reference":
+            self._note("Stage not found: it stops in the float64 run, under any backend.")
+        else:
+            self.stage = stage
+            self._note(stage=stage.name, direction=stages.find_direction(self.survey))
+
+    def _find_kernel(self) -> None:
+        if self.stage.name in ("dynamo", "aot_autograd"):
+            self.kernels.graph_is_wrong = True
+            self._note("No kernel is at fault: the case fails before any code is generated.")
+        elif self.survey.journal.all("lowering"):
+            self.kernels = find_kernel(self.lab)
+            self._note(*self.kernels.notes)
+        else:
+            self._note("Kernel not found: the case fails before Inductor generates any code.")
+        if (fault := self.kernels.first) and fault.kernel:
+            path = self.evidence / ("kernel.cpp" if fault.language == "cpp" else "kernel.py")
+            path.write_text(fault.source, encoding="utf-8")
+            self._note(kernel=fault.kernel, kernel_operators=fault.operators)
+            self._note(kernel_source=str(path), direction=fault.direction)
+
+    def _find_module(self) -> None:
+        modules = {module["path"]: module for module in self.survey.journal.last("modules")}
+        base = Trial(backend=self.stage.backend, in_source=self.stage.name == "dynamo")
+        search = ModuleSearch(self.lab, list(modules), base)
+        try:
+            if self.kernels.suspects:
+                search.follow(self.kernels.suspects)
+            if search.found is None:
+                search.bisect()
+        finally:
+            self._note(*search.notes)
+            if search.found is not None:
+                self._note_module(modules[search.found])
+
+    def _repro_search(self) -> ReproSearch:
+        shrink = self.kernels.first is None
+        return ReproSearch(self.lab, self.survey.journal, self.stage, self.found.module, shrink)
+
+    def _find_repro(self) -> None:
+        search = self._repro_search()
+        if self.stage.name == "dynamo":
+            self._keep_graph("What Dynamo captured of the guilty module.", search.captured_lines())
+        for candidate in search.candidates():
+            if repro := delivery.deliver(self.lab, candidate.path, candidate.bare, self.evidence):
+                self._keep_repro(repro, candidate.needs)
+                if self.found.kernel is None:
+                    self._keep_graph("The smallest graph that was seen to fail.", candidate.graph)
+                return
+        unsaved = (f"Could not save {what}" for what in self.survey.journal.all("unsaved"))
+        self._note("Neither a graph nor the model's source failed by itself.", *unsaved)
+
+    def _confirm_kernel(self) -> None:
+        fault = self.kernels.first
+        if fault is None or fault.script is None:
+            return
+        path = Path(fault.script)
+        bare = path.read_text(encoding="utf-8")
+        path.write_text(script.with_imports(bare, self._repro_search().user_modules), "utf-8")
+        if repro := delivery.deliver(self.lab, path, bare, self.evidence):
+            self._note(kernel_repro=str(repro.path))
+            if self.found.repro is None:
+                self._keep_repro(repro)
+        else:
+            self._note("Run alone in a fresh process, the kernel did not fail.")
+
+    def _keep_repro(self, repro: delivery.Delivered, needs: str = "") -> None:
+        self.repro_output = repro.output
+        self._note(repro=str(repro.path))
+        if repro.needs_users_code:
+            needs = ", ".join(self._repro_search().user_modules) or "files beside the model's"
+        if needs:
+            self._note(f"The repro needs more than torch: {needs}.")
+
+    def _keep_graph(self, title: str, text: str | None) -> None:
+        if text:
+            path = self.evidence / "graph.py"
+            path.write_text(f"# {title}\n\n{text.strip()}\n", encoding="utf-8")
+            self._note(graph=str(path))
+
+    def _find_setting(self) -> None:
+        lab, kernels = self.lab, self.kernels
+        operators = kernels.first.suspect_operators if kernels.first else []
+        setting = None
+        try:
+            with lab.share(0.85):
+                journal = self.survey.journal
+                setting = find_setting(lab, self.stage, journal, kernels.graph_is_wrong, operators)
+            self._note(*["No single pass or setting makes the difference."] * (setting is None))
+        except OutOfTimeError:
+            self._note("A setting: the search ran out of time.")
+        if setting is not None:
+            self._note(setting=setting.name, workaround=setting.trial.prelude)
+            self._try_workaround_on_repro(setting.trial.prelude)
+        elif self.found.module:
+            trial = switches.exclusion(self.found.module)
+            if lab.left > lab.probe_seconds and lab.test(trial).effect is Effect.CURED:
+                self._note(workaround=trial.prelude)
+
+    def _try_workaround_on_repro(self, workaround: str) -> None:
+        repro = self.found.repro
+        if repro and repro != self.found.kernel_repro and self.lab.left > self.lab.probe_seconds:
+            passes = delivery.passes_with(self.lab, Path(repro), workaround)
+            self._note(f"With the workaround, the repro {'passes' if passes else 'still fails'}.")
+
+    def _cause(self) -> str | None:
+        """Made of what does not depend on the model's name, its sizes or the dtype."""
+        found, failure = self.found, self.lab.failure
+        if failure.status is Status.FAIL_TO_RUN and found.stage:
+            return f"{found.stage}: {signature(failure.message)}"
+        # One option, such as no vectors, can cure unrelated faults in kernels.
+        if found.setting and not (found.kernel and found.setting.startswith("option")):
+            return f"{found.stage}: {found.setting}"
+        parts = (f"{found.stage}:", found.direction, "kernel" * bool(found.kernel), "of")
+        return found.module_class and " ".join(filter(None, (*parts, found.module_class)))
+
+    def _write_report(self) -> None:
+        lab, path = self.lab, self.evidence / "bug_report.md"
+        environment = self.survey.journal.last("environment", {})
+        report = bug_report(lab.case, lab.failure, self.found, self.repro_output, environment)
+        path.write_text(report, encoding="utf-8", errors="backslashreplace")
+        self._note(bug_report=str(path))

@@ -1,0 +1,1 @@
+"""Finds the first generated kernel that turns right inputs into wrong outputs."""

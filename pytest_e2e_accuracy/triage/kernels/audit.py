@@ -1,0 +1,158 @@
+"""Judges every kernel call of the compiled run, and notes the wrong ones in the journal."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pytest_e2e_accuracy.check.subject import Subject
+from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.triage.journal import Journal
+from pytest_e2e_accuracy.triage.kernels import script
+from pytest_e2e_accuracy.triage.kernels.blame import Blame, Fault
+from pytest_e2e_accuracy.triage.kernels.buffers import BufferReader, Buffers, Content
+from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
+from pytest_e2e_accuracy.triage.kernels.interpreter import is_the_models
+from pytest_e2e_accuracy.triage.kernels.recording import Call, Recording, snapshot
+from pytest_e2e_accuracy.triage.kernels.replay import Replay, Sighting
+from pytest_e2e_accuracy.triage.model_map import ModelMap
+
+_MOST_SCRIPTS = 4
+
+
+@dataclass
+class Audit:
+    subject: Subject
+    model: ModelMap
+    journal: Journal
+    is_wanted: Callable[[], bool]
+    """Whether the model is in the call that failed."""
+    keep_each_launch: bool = False
+    """Save a kernel's inputs before it runs, since the process may not outlive it."""
+    _readers: dict[Any, BufferReader] = field(default_factory=lambda: defaultdict(BufferReader))
+    _scripts: int = 0
+
+    def watching(self) -> AbstractContextManager[None]:
+        def on_node(lowering: Any, node: fx.Node, result: Any) -> None:
+            self._readers[lowering].add(lowering, node, result)
+
+        return torch_internals.watch_generated_modules(self._instrument, on_node)
+
+    def _instrument(self, lowering: Any, module: Any) -> None:
+        graph, reader = lowering.module, self._readers.pop(lowering)
+        if not is_the_models(graph):
+            return
+        code = GeneratedCode(Path(module.__file__).read_text(encoding="utf-8"))
+        buffers = reader.read(lowering)
+        for name, workspace in code.workspaces.items():
+            buffers.reads[name] = {workspace}
+        blame = Blame(buffers, self.model, "backward" if lowering.is_backward else "forward")
+
+        def on_launch(call: Call | None) -> None:
+            fault = call and blame.of_call(call, "stopped")
+            if call and fault and self.keep_each_launch:
+                fault.script = script.write(self.journal.folder / "launch", call)
+            self.journal.add("launch", fault and asdict(fault))
+
+        recording, run = Recording(module, code, buffers.versions, on_launch), module.call
+
+        def audited(arguments: list[Any]) -> Any:
+            if not self.is_wanted():
+                return run(arguments)
+            with torch_internals.unobserved():
+                inputs = _on_host(arguments)
+            recording.start()
+            outputs = run(arguments)
+            with torch_internals.unobserved(), torch.no_grad():
+                self._judge(graph, blame, inputs, recording.stop(), _on_host(list(outputs)))
+            return outputs
+
+        module.call = audited
+
+    def _judge(
+        self,
+        graph: fx.GraphModule,
+        blame: Blame,
+        inputs: list[Any],
+        calls: list[Call],
+        outputs: list[Any],
+    ) -> None:
+        device = self.subject.device
+        sightings = list(_sightings(blame.buffers, calls))
+        sightings += _unseen_outputs(graph, blame.buffers, outputs, sightings)
+        # The replay's noise must not move the generators that the next graph draws from.
+        cards = [] if device.type == "cpu" else [device]
+        with (
+            torch.random.fork_rng(cards, device_type=device.type if cards else "cuda"),
+            torch.autocast(device.type, enabled=False),
+        ):
+            Replay(graph, self.subject.reference_device).judge(inputs, sightings)
+        for fault, call, sighting in blame.faults(graph, calls, sightings):
+            if call is not None and self._deserves_a_script(fault):
+                self._scripts += 1
+                folder = self.journal.folder / f"kernel-{self._scripts}"
+                fault.script = script.write(folder, call, sighting)
+            self.journal.add("fault", asdict(fault))
+        judged = {s.call for s in sightings if s.excess is not None and s.call is not None}
+        self.journal.add("audited", [len(judged), len(calls)])
+        worst = max((s.excess for s in sightings if s.excess is not None), default=math.nan)
+        print(f"{blame.direction}: judged {len(judged)} of {len(calls)} calls, worst {worst:.2g}")
+
+    def _deserves_a_script(self, fault: Fault) -> bool:
+        """Only a fault that can still turn out to be the one reported."""
+        earlier = [Fault(**entry) for entry in self.journal.all("fault")]
+        return self._scripts < _MOST_SCRIPTS and not any(
+            other.kernel and (other.is_blatant or other.excess >= fault.excess) for other in earlier
+        )
+
+
+def _on_host(values: list[Any]) -> list[Any]:
+    return [snapshot(value) if isinstance(value, Tensor) else value for value in values]
+
+
+def _sightings(buffers: Buffers, calls: Sequence[Call]) -> Iterator[Sighting]:
+    writes = Counter(call.buffers[position] for call in calls for position in call.after)
+    written: Counter[str] = Counter()
+    seen = set(writes)
+    for number, call in enumerate(calls):
+        for name, value in zip(call.buffers, call.before, strict=True):
+            if name not in seen and name in buffers.contents and isinstance(value, Tensor):
+                seen.add(name)
+                content = buffers.contents[name]
+                yield Sighting(name, content, value, trusted=_is_side_result(content.node))
+        for position, value in call.after.items():
+            name = call.buffers[position]
+            written[name] += 1
+            versions = buffers.versions.get(name) or [buffers.contents.get(name)]
+            # One C++ kernel can make several versions, and then only the last can be placed.
+            can_be_placed = writes[name] in (written[name], len(versions))
+            if can_be_placed and (version := versions[written[name] - writes[name] - 1]):
+                yield Sighting(name, version, value, call=number)
+
+
+def _unseen_outputs(
+    graph: fx.GraphModule, buffers: Buffers, outputs: list[Any], sightings: list[Sighting]
+) -> Iterator[Sighting]:
+    seen = {sighting.buffer for sighting in sightings} | set(buffers.versions)
+    nodes = graph.graph.output_node().args[0]
+    assert isinstance(nodes, list | tuple)
+    for node, name, value in zip(nodes, buffers.outputs, outputs, strict=False):
+        is_computed = isinstance(node, fx.Node) and name in buffers.reads
+        if is_computed and name and name not in seen and isinstance(value, Tensor):
+            yield Sighting(name, Content(node, node), value, trusted=_is_side_result(node))
+
+
+def _is_side_result(node: fx.Node) -> bool:
+    """A library's further results may be seeds, or have padding that it never writes."""
+    return (
+        node.target is operator.getitem and "attention" in str(node.args[0]) and node.args[1] != 0
+    )

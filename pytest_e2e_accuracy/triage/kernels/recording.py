@@ -1,0 +1,151 @@
+"""Wraps the kernels of a generated module, to keep what each call reads and writes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode, Kernel
+
+GUARD_BYTES = 1 << 16
+GUARD_BYTE = 0xA5
+_GUARD_START = "guard_start"
+
+
+@dataclass
+class Call:
+    """One launch of a kernel. Its tensors are copies on the host."""
+
+    kernel: Kernel
+    buffers: list[str]
+    before: list[Any]
+    devices: list[str | None]
+    after: dict[int, Tensor] = field(default_factory=dict)
+    """What it wrote, by position."""
+    overran: list[str] = field(default_factory=list)
+    """The buffers past whose end it wrote."""
+    launch: dict[str, Any] = field(default_factory=dict)
+    """The block sizes and other settings that Triton's autotuner chose."""
+
+
+class Recording:
+    """While `calls` is a list, each launch is added to it."""
+
+    def __init__(
+        self,
+        module: Any,
+        code: GeneratedCode,
+        rewritten: Collection[str],
+        on_launch: Callable[[Call | None], None],
+    ) -> None:
+        self.calls: list[Call] | None = None
+        self._code, self._rewritten, self._on_launch = code, rewritten, on_launch
+        self._latest: dict[str, Tensor] = {}
+        for name, kernel in code.kernels.items():
+            launch = partial(self._launch, kernel, getattr(module, name))
+            setattr(
+                module, name, launch if kernel.language == "cpp" else SimpleNamespace(run=launch)
+            )
+        for device in ("cpu", "cuda", "xpu"):
+            setattr(module, f"empty_strided_{device}", partial(_allocate_with_guard, device))
+
+    def start(self) -> None:
+        self.calls = []
+
+    def stop(self) -> list[Call]:
+        calls, self.calls, self._latest = self.calls or [], None, {}
+        return calls
+
+    def _launch(self, kernel: Kernel, compiled: Any, *args: Any, **kwargs: Any) -> None:
+        run = compiled if kernel.language == "cpp" else compiled.run
+        buffers = self._code.arguments.get(sys._getframe(1).f_lineno)
+        if self.calls is None or buffers is None:
+            run(*args, **kwargs)
+            return
+        with torch_internals.unobserved():
+            call = self._begin(kernel, buffers, args)
+            self._on_launch(call)
+            run(*args, **kwargs)
+            for position, (value, parameter) in enumerate(
+                zip(args, kernel.parameters, strict=False)
+            ):
+                if isinstance(value, Tensor) and parameter.is_written:
+                    call.after[position] = self._latest[buffers[position]] = snapshot(value)
+                    call.overran += [buffers[position]] * _mend_guard(value)
+        self._on_launch(None)
+        call.launch = _launch_settings(compiled)
+        self.calls.append(call)
+
+    def _begin(self, kernel: Kernel, buffers: list[str], args: tuple[Any, ...]) -> Call:
+        before = list(args)
+        for position, (value, parameter) in enumerate(zip(args, kernel.parameters, strict=False)):
+            name = buffers[position]
+            if not isinstance(value, Tensor):
+                continue
+            if parameter.name.startswith("out_ptr") and name not in self._rewritten:
+                before[position] = torch.empty_strided(
+                    value.shape, value.stride(), dtype=value.dtype, device="meta"
+                )
+                continue
+            if name not in self._latest or name in self._rewritten or parameter.is_written:
+                self._latest[name] = snapshot(value)
+            before[position] = self._latest[name]
+        devices = [str(value.device) if isinstance(value, Tensor) else None for value in args]
+        return Call(kernel, buffers, before, devices)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    return with_same_strides(tensor.detach(), lambda span: span.to("cpu", copy=True))
+
+
+def with_same_strides(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
+    """Copy all the memory that a tensor spans, since `to` keeps only dense layouts."""
+    span = tensor.as_strided((_span(tensor.shape, tensor.stride()),), (1,))
+    return copy(span).as_strided(tensor.shape, tensor.stride())
+
+
+def _span(shape: Any, strides: Any) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum(int((size - 1) * stride) for size, stride in zip(shape, strides, strict=True))
+
+
+def _allocate_with_guard(device: str, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    """Known bytes follow the tensor, so that a stray write is seen and harms nothing."""
+    used = _span(shape, strides) * dtype.itemsize
+    with torch_internals.unobserved():
+        memory = torch.empty(used + GUARD_BYTES, dtype=torch.uint8, device=device)
+        memory[used:] = GUARD_BYTE
+        storage = memory.untyped_storage()
+        setattr(storage, _GUARD_START, used)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+def _mend_guard(tensor: Tensor) -> bool:
+    """Whether the bytes after the tensor's storage had been written to."""
+    storage = tensor.untyped_storage()
+    if (start := getattr(storage, _GUARD_START, None)) is None:
+        return False
+    guard = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)[start:]
+    was_hit = bool((guard != GUARD_BYTE).any())
+    guard.fill_(GUARD_BYTE)
+    return was_hit
+
+
+def _launch_settings(compiled: Any) -> dict[str, Any]:
+    if not (launchers := getattr(compiled, "launchers", None)):
+        return {}
+    config = launchers[0].config
+    return {
+        "kwargs": dict(config.kwargs),
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+    }

@@ -1,0 +1,169 @@
+"""Runs probes one at a time within a budget, and says what each shows of the failure."""
+
+from __future__ import annotations
+
+import enum
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.isolation.attempts import attempt_of
+from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
+from pytest_e2e_accuracy.isolation.subjob import run_subjob
+from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.triage.journal import Journal
+from pytest_e2e_accuracy.triage.probe import Trial, probe
+
+T = TypeVar("T")
+# Stray writes show as either, from one run to the next.
+_SILENT_FAILURES = (Status.FAIL_ACCURACY, Status.CRASH)
+_CHANCE_OF_A_FALSE_CURE = 0.02
+_LOGGED_CHARACTERS = 3000
+
+
+class OutOfTimeError(Exception):
+    """The step has used up its share of the budget."""
+
+
+class Effect(enum.Enum):
+    FAILS = "still fails"
+    CURED = "is cured"
+    UNKNOWN = "cannot be judged"
+
+
+@dataclass(frozen=True)
+class Run:
+    effect: Effect
+    attempt: Attempt
+    journal: Journal
+
+
+class Lab:
+    def __init__(
+        self, case: Case, failure: Attempt, host: Host, budget: float, scratch: Path
+    ) -> None:
+        self.case, self.failure, self._host, self._scratch = case, failure, host, scratch
+        self.call = min((finding.call for finding in failure.failures), default=1)
+        """The first call, from 1, that went wrong."""
+        self.runs_for_a_cure = 1
+        self.probe_seconds = 0.0
+        """What the last probe of the unchanged case took."""
+        self.memory = [0, 0]
+        """Bytes to reserve on the host and the card."""
+        self._started, self._waited = time.monotonic(), 0.0
+        self._deadline = budget
+        self._jobs = 0
+        self._verdicts: dict[Trial, Run] = {}
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started - self._waited
+
+    @property
+    def left(self) -> float:
+        return self._deadline - self.elapsed
+
+    @contextmanager
+    def share(self, fraction: float) -> Iterator[None]:
+        """Keep the rest of the time that is left for later steps."""
+        outer, self._deadline = self._deadline, self.elapsed + fraction * self.left
+        try:
+            yield
+        finally:
+            self._deadline = outer
+
+    def allow_for(self, failure_rate: float) -> None:
+        """Ask for so many passes that luck is unlikely to explain them."""
+        if failure_rate < 1:
+            self.runs_for_a_cure = math.ceil(math.log(_CHANCE_OF_A_FALSE_CURE, 1 - failure_rate))
+        elif self.failure.status is Status.CRASH:
+            self.runs_for_a_cure = 2  # Stray writes can land on memory that nothing uses.
+
+    def test(self, trial: Trial) -> Run:
+        """Run a trial until it fails, or has passed often enough to be a cure."""
+        if trial not in self._verdicts:
+            for _ in range(self.runs_for_a_cure):
+                run = self.run(trial)
+                if run.effect is not Effect.CURED:
+                    break
+            self._verdicts[trial] = run
+        return self._verdicts[trial]
+
+    def run(self, trial: Trial) -> Run:
+        # A probe that is killed halfway has cost its time and shown nothing.
+        if self.left < self.probe_seconds / 2:
+            raise OutOfTimeError
+        folder = self.new_folder()
+        arguments = {"case": self.case.to_json(), "trial": asdict(trial), "call": self.call}
+        ending = self.job(probe, {**arguments, "folder": str(folder)})
+        attempt = attempt_of(self.case, ending, Circumstances())
+        effect = Effect.UNKNOWN if ending.error else self._effect(attempt, trial)
+        changes = {name: value for name, value in asdict(trial).items() if value}
+        remark = attempt.message.partition("\n")[0] or ", ".join(attempt.failing_keys[:3])
+        print(f"[{self.elapsed:4.0f} s] {changes}: {effect.value} ({attempt.status}) {remark}")
+        if effect is Effect.UNKNOWN:
+            print((attempt.traceback or ending.output_tail)[-_LOGGED_CHARACTERS:])
+        return Run(effect, attempt, Journal(folder))
+
+    def job(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Ending:
+        if self.left <= 0:
+            raise OutOfTimeError
+        print(end="", flush=True)  # Or the forked child would print it again.
+        name = f"{function.__module__}:{function.__name__}"
+        ending = run_subjob(name, arguments, self._host, self.left)
+        self._waited += ending.waiting
+        if ending.timed_out:
+            raise OutOfTimeError
+        return ending
+
+    def new_folder(self) -> Path:
+        self._jobs += 1
+        folder = self._scratch / str(self._jobs)
+        folder.mkdir()
+        return folder
+
+    def _effect(self, attempt: Attempt, trial: Trial) -> Effect:
+        hunted = self.failure
+        if attempt.status is Status.PASS:
+            return Effect.CURED
+        if attempt.status is Status.NOT_COMPILED and trial.excluded:
+            return Effect.CURED
+        if attempt.status in _SILENT_FAILURES and hunted.status in _SILENT_FAILURES:
+            return Effect.FAILS
+        is_alike = signature(attempt.message) == signature(hunted.message)
+        return Effect.FAILS if attempt.status is hunted.status and is_alike else Effect.UNKNOWN
+
+
+def signature(message: str) -> str:
+    """An error without what differs from one backend, process or model to the next."""
+    lines = (line.strip() for line in message.splitlines())
+    line = next((line for line in lines if line and not line.endswith("raised:")), "")
+    line = re.sub(
+        r"^(?:[\w.]+(?:Error|Exception|Failed): )+(?=[\w.]+(Error|Exception)\b)", "", line
+    )
+    return re.sub(r"\S*[/\d]\S*", "#", line)[:80]
+
+
+def single_cures(
+    items: Sequence[T], effect: Callable[[Sequence[T]], Effect], *, suspected: bool = False
+) -> Iterator[T]:
+    """Bisect for each item that cures by itself. `suspected` saves the trial of all together."""
+    if not items:
+        return
+    if len(items) == 1:
+        if effect(items) is Effect.CURED:
+            yield items[0]
+        return
+    whole = Effect.CURED if suspected else effect(items)
+    if whole is not Effect.FAILS:
+        first, second = items[: len(items) // 2], items[len(items) // 2 :]
+        in_second = whole is Effect.CURED and not suspected and effect(first) is Effect.FAILS
+        yield from single_cures(first, effect)
+        yield from single_cures(second, effect, suspected=in_second)

@@ -1,0 +1,164 @@
+"""One run of the check with something changed or watched. It has a process of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.check import backends, environment
+from pytest_e2e_accuracy.check.compiling import CompiledRun, Compiler
+from pytest_e2e_accuracy.check.devices import card_memories
+from pytest_e2e_accuracy.check.entry import Check, Inspection
+from pytest_e2e_accuracy.check.subject import Subject
+from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.triage import exclusion, torch_internals
+from pytest_e2e_accuracy.triage.journal import Journal
+from pytest_e2e_accuracy.triage.kernels.audit import Audit
+from pytest_e2e_accuracy.triage.kernels.interpreter import interpret_instead
+from pytest_e2e_accuracy.triage.model_map import ModelMap, place_error
+from pytest_e2e_accuracy.triage.repro.capture import Capture
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a probe differs from the case."""
+
+    backend: str = ""
+    options: tuple[str, ...] = ()
+    prelude: str = ""
+    """Python that runs before compilation, with the model as `model`."""
+    excluded: tuple[str, ...] = ()
+    """Submodules that run eagerly."""
+    in_source: bool = False
+    """Hide them from Dynamo too, where otherwise they are cut out of its graphs."""
+    apart: bool = False
+    """Cut them out, but compile them on their own: the control for an exclusion."""
+    watch: str = ""
+    """`survey` records the model and its graphs, `kernels` audits generated kernels, `launches`
+    also saves each one's inputs first, and `graphs` runs Inductor's final graphs eagerly in place
+    of the code made from them."""
+
+
+def probe(
+    host: Host, case: dict[str, Any], trial: dict[str, Any], folder: str, call: int
+) -> dict[str, Any]:
+    """`call` is the one, from 1, on which the case failed."""
+    changes, journal, original = Trial(**trial), Journal(Path(folder)), Case.from_json(case)
+    changed = replace(
+        original,
+        backend=changes.backend or original.backend,
+        options=(*original.options, *changes.options),
+    )
+    inspection = Inspection()
+    attempt = _Probe(changed, host, inspection, trial=changes, journal=journal, call=call).attempt()
+    if inspection.error is not None and attempt.phase == "eager":
+        journal.add("eager_error", place_error(inspection.error))
+    return attempt.to_json()
+
+
+@dataclass(kw_only=True)
+class _Probe(Check):
+    trial: Trial
+    journal: Journal
+    call: int
+
+    def compiler(self) -> Compiler:
+        return _ProbeCompiler(
+            backends.resolve_backend(self.case.backend),
+            backends.parse_options(self.case.options),
+            trial=self.trial,
+            journal=self.journal,
+            failing_call=self.call,
+        )
+
+    def _reserve(self, stage: str, host_bytes: int, card_bytes: int) -> None:
+        self.journal.add("memory", [host_bytes, card_bytes])
+        super()._reserve(stage, host_bytes, card_bytes)
+
+
+@dataclass(kw_only=True)
+class _ProbeCompiler(Compiler):
+    trial: Trial
+    journal: Journal
+    failing_call: int
+    _call: int = 0
+    _prelude_ran: bool = False
+    _model: ModelMap = field(default_factory=ModelMap)
+    _capturing: Capture | None = None
+
+    def run(self, subject: Subject) -> CompiledRun:
+        with ExitStack() as stack:
+            if self.trial.watch == "survey":
+                stack.enter_context(self._survey(subject))
+            elif self.trial.watch in ("kernels", "launches"):
+                careful = self.trial.watch == "launches"
+                audit = Audit(subject, self._model, self.journal, self._in_failing_call, careful)
+                stack.enter_context(audit.watching())
+            elif self.trial.watch == "graphs":
+                stack.enter_context(interpret_instead())
+            compiled = super().run(subject)
+        self.journal.add("direction", None)
+        return compiled
+
+    def compile(self, module: nn.Module) -> Callable[..., Any]:
+        trial, self._call = self.trial, 0
+        self._model.learn(module)
+        if trial.prelude and (not self._prelude_ran or "model." in trial.prelude):
+            self._prelude_ran = True
+            exec(trial.prelude, {"model": module})
+        backend = self._dynamo_backend
+        if trial.excluded and trial.in_source:
+            exclusion.hide_from_dynamo(module, trial.excluded, backend if trial.apart else None)
+        elif trial.excluded:
+            backend = exclusion.cutting(self._model, trial.excluded, backend, apart=trial.apart)
+        compiled = torch.compile(module, backend=backend)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._call += 1
+            self.journal.add("direction", "forward")
+            result = compiled(*args, **kwargs)
+            self.journal.add("direction", "backward" if torch.is_grad_enabled() else None)
+            return result
+
+        return call
+
+    def _capture(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        torch_internals.label_with_own_frame(graph)
+        if self._capturing is None:
+            return super()._capture(graph, example_inputs)
+        save_call = self._capturing.add_graph(graph, example_inputs)
+        compiled_at = self._call
+        try:
+            compiled = super()._capture(graph, example_inputs)
+        finally:
+            self.journal.add("aot_autograd", torch_internals.used_aot_autograd())
+
+        def run_graph(*args: Any) -> Any:
+            if compiled_at < self._call == self.failing_call:
+                save_call(args)
+            return compiled(*args)
+
+        return run_graph
+
+    def _in_failing_call(self) -> bool:
+        return self._call == self.failing_call
+
+    @contextmanager
+    def _survey(self, subject: Subject) -> Iterator[None]:
+        journal = self.journal
+        journal.add("modules", ModelMap.describe(subject.module))
+        journal.add(
+            "environment", environment.describe(subject.device, card_memories(subject.device))
+        )
+        self._capturing = Capture(subject, self._model, journal, self.failing_call)
+        self._capturing.add_model()
+        with torch_internals.watch_transformations(cache(journal.add)):
+            yield

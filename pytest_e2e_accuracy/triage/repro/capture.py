@@ -1,0 +1,109 @@
+"""Saves, from a run that fails, the graphs and the data that a script can be made from."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pytest_e2e_accuracy.check.dropout_sites import plan_dropout
+from pytest_e2e_accuracy.check.subject import Subject
+from pytest_e2e_accuracy.check.tensors import named_tensors
+from pytest_e2e_accuracy.check.torch_internals import inductor_settings
+from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.triage.journal import Journal
+from pytest_e2e_accuracy.triage.model_map import ModelMap
+from pytest_e2e_accuracy.triage.repro.listing import make_listing
+
+_DROPOUT_OPERATORS = {"native_dropout", "bernoulli_", "bernoulli"}
+
+
+class Capture:
+    def __init__(self, subject: Subject, model: ModelMap, journal: Journal, calls: int) -> None:
+        self._subject, self._model, self._journal, self._calls = subject, model, journal, calls
+        self._defaults = inductor_settings()
+        self._graphs = 0
+
+    def add_model(self) -> None:
+        subject, precision = self._subject, self._subject.precision
+        steps = subject.steps[: self._calls]
+        self._journal.add(
+            "model",
+            {
+                "device": str(subject.device),
+                "dtype": str(precision.storage),
+                "training": steps[0].training,
+                "input_gradients": steps[0].input_gradients,
+                "autocast": precision.autocast and str(precision.autocast),
+                "scale": steps[0].gradient_scale,
+                "draws": bool(subject.random_operators - _DROPOUT_OPERATORS),
+                "dropout": bool(subject.random_operators),
+            },
+        )
+        with self._tolerating("the model's inputs"):
+            inputs = [[tensor for _, tensor in named_tensors(step.inputs)] for step in steps]
+            torch.save(inputs, self._journal.folder / "model-inputs.pt")
+
+    def add_graph(
+        self, graph: fx.GraphModule, inputs: Sequence[Any]
+    ) -> Callable[[Sequence[Any]], None]:
+        """Returns a function that saves the inputs of one later call too."""
+        self._graphs += 1
+        name, device = f"graph-{self._graphs}", self._subject.device.type
+        path = cache(lambda call: self._journal.folder / f"{name}-call-{call}.pt")
+
+        def save(values: Sequence[Any], call: int = 2) -> None:
+            if not path(call).exists():
+                with self._tolerating("a graph's inputs"):
+                    torch.save([plain(value) for value in values], path(call))
+
+        with self._tolerating("a graph"):
+            graph = copy.deepcopy(graph)
+            # Eager and compiled dropout draw different masks.
+            plan_dropout(graph, live=False)
+            is_autocast = torch.is_autocast_enabled(device)
+            entry = {
+                "name": name,
+                "listing": asdict(make_listing(graph, self._model.stack)),
+                "training": torch.is_grad_enabled(),
+                "autocast": str(torch.get_autocast_dtype(device)) if is_autocast else None,
+            }
+            save(inputs, call=1)
+            self._journal.add("graph", entry)
+            self._journal.add("settings", self._changed_settings())
+        return save
+
+    def _changed_settings(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in inductor_settings().items()
+            if isinstance(value, bool | int | float | str) and value != self._defaults.get(key)
+        }
+
+    @contextmanager
+    def _tolerating(self, what: str) -> Iterator[None]:
+        """The run must go on to show its own failure, and another kind of script may do."""
+        try:
+            with torch_internals.unobserved():
+                yield
+        except Exception as error:
+            self._journal.add("unsaved", f"{what}: {type(error).__name__}: {error}")
+
+
+def plain(value: Any) -> Any:
+    """As `torch.load` takes it with `weights_only`."""
+    if isinstance(value, Tensor):
+        leaf = value.detach().requires_grad_(value.requires_grad)
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        return torch.nn.Parameter(leaf, value.requires_grad) if is_parameter else leaf
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return value.node.hint
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        return tuple(plain(item) for item in value)
+    return value

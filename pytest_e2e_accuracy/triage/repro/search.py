@@ -1,0 +1,177 @@
+"""Looks for the shortest script that fails as the case does."""
+
+from __future__ import annotations
+
+import tokenize
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pytest_e2e_accuracy.result import Status
+from pytest_e2e_accuracy.triage.journal import Journal
+from pytest_e2e_accuracy.triage.lab import Lab, OutOfTimeError, signature
+from pytest_e2e_accuracy.triage.model_map import is_within
+from pytest_e2e_accuracy.triage.repro import jobs, script
+from pytest_e2e_accuracy.triage.repro.listing import Listing
+from pytest_e2e_accuracy.triage.stages import Stage
+
+_SHARE_FOR_SHRINKING = 0.3
+_MOST_CUTS = 12
+_FROM_SUITE = """\
+def build():
+    from importlib import import_module
+    from pytest_e2e_accuracy.case import Case
+
+    case = Case.from_json({case!r})
+    workload = import_module(case.builder).build(case)
+    return workload.module, workload.inputs
+"""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A script that failed in a forked process."""
+
+    path: Path
+    bare: str
+    """Its text without the user's imports."""
+    needs: str = ""
+    """What it needs besides torch even then."""
+    graph: str | None = None
+
+
+@dataclass
+class ReproSearch:
+    lab: Lab
+    survey: Journal
+    stage: Stage
+    module: str | None
+    shrink: bool
+    """Go on to the fewest lines, where otherwise the module's own will do."""
+
+    @property
+    def user_modules(self) -> list[str]:
+        package, is_callable, _ = self.stage.backend.partition(":")
+        return [*self.lab.case.imports, *([package] if is_callable else [])]
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Best first. A graph that Dynamo captured wrongly cannot show Dynamo's fault."""
+        if self.stage.name != "dynamo":
+            for graph in sorted(self.survey.all("graph"), key=lambda g: not self._own_lines(g)):
+                yield from self._from_graph(graph)
+        if candidate := self._from_model():
+            yield candidate
+
+    def captured_lines(self) -> str | None:
+        """What Dynamo made of the guilty module."""
+        for graph in self.survey.all("graph"):
+            if lines := self._own_lines(graph):
+                return Listing(**graph["listing"]).function(lines[0], lines[-1] + 1)
+        return None
+
+    def _own_lines(self, graph: dict[str, Any]) -> list[int]:
+        return [
+            number
+            for number, stack in enumerate(graph["listing"]["modules"])
+            if self.module is not None and any(is_within(p, self.module) for p in stack or [""])
+        ]
+
+    def _from_graph(self, graph: dict[str, Any]) -> Iterator[Candidate]:
+        total, own = len(graph["listing"]["lines"]), self._own_lines(graph)
+        spans = [(0, total)]
+        if own:  # The fault may need its neighbours, for a layout or a fusion.
+            start, stop = own[0], own[-1] + 1
+            margin = max(stop - start, 4)
+            spans[:0] = [(start, stop), (max(start - margin, 0), min(stop + margin, total))]
+        shrunk = False
+        for span in dict.fromkeys(spans):
+            if candidate := self._try_lines(graph, *span):
+                smaller = []
+                if not shrunk and (self.shrink or span == (0, total)):
+                    shrunk = True
+                    with suppress(OutOfTimeError), self.lab.share(_SHARE_FOR_SHRINKING):
+                        smaller += self._shrink(graph, *span)
+                yield from smaller[-1:]
+                yield candidate
+
+    def _shrink(self, graph: dict[str, Any], start: int, stop: int) -> Iterator[Candidate]:
+        """Bisect for the last line that is needed, and then for the first."""
+        cuts = _MOST_CUTS
+        for from_end in (True, False):
+            spare = stop - start - 1
+            while spare and cuts:
+                cuts, step = cuts - 1, (spare + 1) // 2
+                span = (start, stop - step) if from_end else (start + step, stop)
+                if candidate := self._try_lines(graph, *span):
+                    yield candidate
+                    (start, stop), spare = span, spare - step
+                else:
+                    spare = step - 1
+
+    def _try_lines(self, graph: dict[str, Any], start: int, stop: int) -> Candidate | None:
+        listing = Listing(**graph["listing"])
+        conditions = replace(
+            self._conditions(), training=graph["training"], autocast=graph["autocast"]
+        )
+        function = listing.function(start, stop)
+        names, dynamic = listing.inputs(start, stop), listing.dynamic_axes(start, stop)
+        bare = script.for_graph(function, names, dynamic, conditions)
+        files = sorted(map(str, self.survey.folder.glob(f"{graph['name']}-call-*.pt")))
+        arguments = {"graph": {**graph, "files": files}, "lines": [start, stop]}
+        label = f"lines {start} to {stop} of {graph['name']}"
+        path = self._try(
+            jobs.try_lines, script.with_imports(bare, self.user_modules), arguments, label
+        )
+        if path is None:
+            return None
+        final = path.with_name(jobs.FINAL_GRAPHS)
+        if final.exists():
+            function += "\n\n\n# The same after Inductor's passes:\n\n" + final.read_text("utf-8")
+        return Candidate(path, bare, graph=function)
+
+    def _from_model(self) -> Candidate | None:
+        case, model = self.lab.case, self.survey.last("model")
+        file = Path(case.source).resolve()
+        file = file / f"{case.model}.py" if file.is_dir() else file
+        if case.source and file.is_file():
+            with tokenize.open(file) as text:
+                source, needs, folders = text.read(), "", [str(file.parent)]
+        else:
+            source, folders = _FROM_SUITE.format(case=case.to_json()), []
+            needs = "pytest-e2e-accuracy and the suite's library, to build the model"
+        gradients = model["training"] and model["input_gradients"]
+        bare = script.for_model(source, case.seed, model["dtype"], gradients, self._conditions())
+        text = script.with_imports(bare, self.user_modules, folders)
+        arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
+        path = self._try(jobs.try_model, text, arguments, "the model's source")
+        return path and Candidate(path, bare, needs)
+
+    def _conditions(self) -> script.Conditions:
+        model, settings = self.survey.last("model"), self.survey.last("settings", {})
+        if model["draws"]:
+            settings["fallback_random"] = True
+        particulars = (model[name] for name in ("device", "training", "autocast", "scale"))
+        return script.Conditions(self.stage.backend, *particulars, settings=settings)  # type: ignore[misc]
+
+    def _try(
+        self, job: Callable[..., str], text: str, arguments: dict[str, Any], label: str
+    ) -> Path | None:
+        lab = self.lab
+        path = lab.new_folder() / script.NAME
+        path.write_text(text, encoding="utf-8")
+        common = {"case": lab.case.to_json(), "memory": lab.memory, "path": str(path)}
+        for _ in range(lab.runs_for_a_cure):
+            ending = lab.job(job, {**common, **arguments})
+            if lab.failure.status is Status.FAIL_TO_RUN:
+                fails = signature(ending.error) == signature(lab.failure.message)
+            else:
+                died = ending.signal is not None and script.STARTED in ending.output_tail
+                fails = bool(ending.value) or died
+            outcome = ending.value or "right" if ending.returned else ending.cause
+            print(f"[{lab.elapsed:4.0f} s] {label}: {outcome[:300]}")
+            if fails:
+                return path
+        path.with_suffix(".pt").unlink(missing_ok=True)
+        return None

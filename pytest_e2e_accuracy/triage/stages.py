@@ -1,0 +1,73 @@
+"""The first two questions: does the failure repeat, and in which stage does it begin?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pytest_e2e_accuracy.result import Status
+from pytest_e2e_accuracy.triage.lab import Effect, Lab, OutOfTimeError, Run
+from pytest_e2e_accuracy.triage.probe import Trial
+
+DECOMPOSING_BACKEND = "aot_eager_decomp_partition"
+_RUNS_FOR_ALWAYS = 3
+_MOST_RUNS = 10
+_SHARE_FOR_ALWAYS = 0.1
+_SHARE_FOR_SOMETIMES = 0.35
+_STAGE_OF_BACKEND = {"eager": "dynamo", "aot_eager": "aot_autograd"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    backend: str
+    """The simplest one that shows the failure."""
+
+
+def repeat(lab: Lab) -> list[Run]:
+    """Runs of the unchanged case: few while all fail, and more once one has not."""
+    budget, runs = lab.left, list[Run]()
+    while len(runs) < _MOST_RUNS:
+        failures = sum(run.effect is Effect.FAILS for run in runs)
+        if failures == len(runs):
+            dear = len(runs) > 1 and lab.elapsed > _SHARE_FOR_ALWAYS * budget
+            if dear or len(runs) == _RUNS_FOR_ALWAYS:
+                break
+        if runs and lab.elapsed > _SHARE_FOR_SOMETIMES * budget:
+            break
+        started = lab.elapsed
+        try:
+            runs.append(lab.run(Trial(watch="" if failures else "survey")))
+        except OutOfTimeError:
+            if not runs:
+                raise
+            break
+        lab.probe_seconds = lab.elapsed - started
+    return runs
+
+
+def find_stage(lab: Lab, survey: Run) -> Stage | None:
+    """Each backend adds one stage to the last. None if one of them cannot be judged."""
+    own = lab.case.backend
+    ladder = ["eager"]
+    if survey.journal.last("aot_autograd", default=True):
+        ladder.append("aot_eager")
+    if survey.journal.all("lowering"):
+        ladder.append("inductor")
+    for backend in ladder:
+        if backend == own:
+            break
+        effect = lab.test(Trial(backend=backend)).effect
+        if effect is Effect.UNKNOWN:
+            return None
+        if effect is Effect.FAILS:
+            return Stage(_STAGE_OF_BACKEND.get(backend, backend), backend)
+    return Stage(_STAGE_OF_BACKEND.get(own, own), own)
+
+
+def find_direction(survey: Run) -> str | None:
+    attempt = survey.attempt
+    if attempt.status is Status.FAIL_ACCURACY:
+        only_gradients = all(finding.kind == "gradient" for finding in attempt.failures)
+        return "backward" if only_gradients else "forward"
+    direction: str | None = survey.journal.last("direction")
+    return direction
