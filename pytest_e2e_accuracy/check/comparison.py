@@ -25,7 +25,10 @@ class Suspect(Protocol):
     def finding(self) -> Finding:
         """The verdict on the samples so far."""
 
-    def eager_differs(self, again: Tensor | None) -> bool: ...
+    def eager_differs(self, again: Tensor | None) -> bool:
+        """By more than the samples so far explain."""
+
+    def reference_differs(self, again: Tensor | None) -> bool: ...
 
 
 def compare(
@@ -88,6 +91,11 @@ class _FloatSuspect:
         between = self._target.distance(again, self._eager)
         return self._rule.eager_runs_differ(self._evidence, between)
 
+    def reference_differs(self, again: Tensor | None) -> bool:
+        if again is None or again.shape != self._eager.shape:
+            return True
+        return self._rule.references_differ(self._evidence, self._target.distance(again))
+
 
 class _DiscreteSuspect:
     """Integers and booleans must be equal, except where rounding is seen to tip a near-tie."""
@@ -137,3 +145,6 @@ class _DiscreteSuspect:
             return True
         changed = (again.cpu() != self._eager) & ~self._tipped
         return int(changed.sum()) > _UNSEEN_TIES * int(self._tipped.sum())
+
+    def reference_differs(self, again: Tensor | None) -> bool:
+        return again is None or not torch.equal(again.cpu(), self._reference)

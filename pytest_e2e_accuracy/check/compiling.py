@@ -121,7 +121,8 @@ class Compiler:
                 observations.append(_on_host(instance.run(step, self._recorder)))
         counts = {"graphs": len(self._graphs_run), **torch_internals.compilation_counts()}
         subject.attention["compiled"] = set().union(*(r.attention_kernels for r in recorders))
-        tapes = [recorder.tape(live=self._live_dropout) for recorder in recorders]
+        is_random = bool(subject.random_operators)
+        tapes = [r.tape(live=self._live_dropout) if is_random else Tape() for r in recorders]
         return CompiledRun(observations, tapes, counts)
 
     def _capture(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import random
 import time
 from collections import Counter
@@ -115,6 +116,7 @@ class Check:
             case = replace(self.case, device=str(device))
             plan = sizing.plan_case(case, footprint, device, reference, card_memory, host_memory)
             self.case = case = replace(case, size=plan.size)
+        host.enter_phase("build", plan.size)
         self._reserve("compile", plan.host_bytes, plan.compile_card_bytes)
         with self._timed("build"):
             seed_everything(case.seed)
@@ -134,7 +136,8 @@ class Check:
         cores = self.host.reserve(stage, host_bytes, card_bytes)
         if cores is not None:
             torch.set_num_threads(cores)
-            torch_internals.set_compile_threads(cores)
+            if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+                torch_internals.set_compile_threads(cores)
 
     def _release(self, stage: str, device: torch.device) -> None:
         peak = devices.vacate_card(device)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from pytest_e2e_accuracy.check.comparison import REFERENCE_NOT_FINITE, Suspect, compare
 from pytest_e2e_accuracy.check.step import Observation, unchanged
-from pytest_e2e_accuracy.check.tensors import named_tensors
 from pytest_e2e_accuracy.check.verdict import Rule
 from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.result import Finding, Status, Verdict
@@ -59,63 +58,66 @@ def judge(
 ) -> Judgement:
     judgement = Judgement()
     for observation, runs in zip(compiled, yardsticks, strict=True):
-        _judge_call(observation, runs, rule, judgement, settled=judgement.keys(Verdict.FAIL))
+        outcomes = _first_look(observation, runs, rule, judgement)
+        suspects = {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}
+        if suspects:
+            judgement.unstable += _second_look(suspects, runs)
+        for outcome in outcomes.values():
+            finding = outcome if isinstance(outcome, Finding) else outcome.finding()
+            judgement.add(replace(finding, call=runs.call + 1))
     return judgement
 
 
-def _judge_call(
-    compiled: Observation,
-    runs: Yardsticks,
-    rule: Rule,
-    judgement: Judgement,
-    settled: Collection[str],
-) -> None:
-    subject = runs.subject
-    # A run reports an input or a parameter only if it has changed it.
-    initial = dict(named_tensors(subject.steps[runs.call].inputs, "input"))
-    initial.update(subject.module.named_parameters())
-    buffers = dict(subject.module.named_buffers())
-
-    def value(observation: Observation, key: str) -> Tensor | None:
-        if key in observation:
-            return observation[key].value
-        return (
-            initial[key].detach()
-            if kinds[key] in ("input", "parameter") and key in initial
-            else None
-        )
-
-    reference = runs.reference()
-    eager = runs.eager()
+def _first_look(
+    compiled: Observation, runs: Yardsticks, rule: Rule, judgement: Judgement
+) -> dict[str, Finding | Suspect]:
+    """Once it returns, the card holds the suspects' references and nothing else."""
+    reference, eager = runs.reference(), runs.eager()
     kinds = {key: seen.kind for run in (eager, reference, compiled) for key, seen in run.items()}
-    outcomes: dict[str, Finding | Suspect] = {}
+    buffers = dict(runs.subject.module.named_buffers())
+    failed_before = set(judgement.keys(Verdict.FAIL))
+    outcomes = {}
     for key, kind in kinds.items():
-        if key in settled:
-            continue
-        values = [value(run, key) for run in (compiled, eager, reference)]
-        outcomes[key] = compare(key, kind, *values, rule)  # type: ignore[call-arg, arg-type]
-        if key not in buffers or values[2] is None or not unchanged(values[2], buffers[key]):
-            judgement.computed.add(key)
-    # The card holds only the suspects' references while the model runs again.
-    reference, eager, values = {}, {}, []
+        if key not in failed_before:
+            ours, theirs, exact = (runs.value(run, key) for run in (compiled, eager, reference))
+            outcomes[key] = compare(key, kind, ours, theirs, exact, rule)
+            if key not in buffers or exact is None or not unchanged(exact, buffers[key]):
+                judgement.computed.add(key)
+    return outcomes
 
-    suspects = {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}
+
+def _second_look(suspects: Mapping[str, Suspect], runs: Yardsticks) -> list[str]:
+    """Gives each suspect the samples that it needs. Returns the keys that eager cannot repeat."""
+    again = _restless(suspects, runs)
+    # Sums in a changing order leave float64 alone. Anything else would pass for rounding.
+    if again and (erratic := _erratic(again, suspects, runs)):
+        return erratic
     pending = dict(suspects)
     for sample in range(SAMPLES):
-        if not pending:
-            break
         observation = runs.rounded(sample)
         for key, suspect in pending.items():
-            suspect.add_sample(value(observation, key) if observation else None)
+            suspect.add_sample(runs.value(observation, key) if observation else None)
         del observation
         pending = {key: s for key, s in pending.items() if not _is_final(s.finding(), sample + 1)}
-    doubted = {key: s for key, s in suspects.items() if s.finding().verdict is not Verdict.PASS}
-    if doubted:
-        again = runs.eager_again()
-        judgement.unstable += [k for k, s in doubted.items() if s.eager_differs(value(again, k))]
-    for outcome in outcomes.values():
-        finding = outcome if isinstance(outcome, Finding) else outcome.finding()
-        judgement.add(replace(finding, call=runs.call + 1))
+        if not pending:
+            break
+    return [key for key, value in again.items() if suspects[key].eager_differs(value)]
+
+
+def _restless(suspects: Mapping[str, Suspect], runs: Yardsticks) -> dict[str, Tensor | None]:
+    """The values of a second eager run, where they differ from the first's."""
+    observation = runs.eager_again()
+    values = {key: runs.value(observation, key) for key in suspects}
+    return {
+        key: None if value is None else value.cpu()
+        for key, value in values.items()
+        if suspects[key].eager_differs(value)
+    }
+
+
+def _erratic(keys: Iterable[str], suspects: Mapping[str, Suspect], runs: Yardsticks) -> list[str]:
+    observation = runs.reference()
+    return [key for key in keys if suspects[key].reference_differs(runs.value(observation, key))]
 
 
 def _is_final(finding: Finding, samples: int) -> bool:

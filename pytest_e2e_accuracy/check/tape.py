@@ -75,7 +75,7 @@ class _Watcher(OperatorMode):
         return result
 
     def on_attention(self, rate: float) -> None:
-        pass
+        raise NotImplementedError
 
     def on_draw(self, name: str, arguments: dict[str, Any], drawn: Tensor, result: Any) -> None:
         raise NotImplementedError
@@ -169,8 +169,9 @@ class Player(_Watcher):
 
     def finish(self) -> None:
         for shape, draws in self._left.items():
-            if draws:
-                raise ReplayError(f"only the compiled run drew numbers of shape {shape}")
+            # Numbers that only the compiled run drew are its own fault if they reach a result.
+            if any(draw.values is None for draw in draws):
+                raise ReplayError(f"only the compiled run drew a mask of shape {shape}")
 
     def dropout_mask(self, tensor: Tensor) -> Tensor | None:
         draw = self._next(tensor) if self._live else Draw()
@@ -182,6 +183,9 @@ class Player(_Watcher):
 
     def on_draw(self, name: str, arguments: dict[str, Any], drawn: Tensor, result: Any) -> None:
         if _is_vanishing(name, arguments):
+            if arguments["p"] == VANISHING_RATE:  # It too drops an element now and then.
+                drawn.fill_(True)
+                result[0].copy_(arguments["input"])
             return
         draw = self._next(drawn)
         recorded = draw.mask if name in _MASK_OPERATORS else draw.values
@@ -190,6 +194,10 @@ class Player(_Watcher):
         drawn.copy_(recorded)
         if name == "native_dropout":
             result[0].copy_(arguments["input"] * drawn / (1 - arguments["p"]))
+
+    def on_attention(self, rate: float) -> None:
+        if rate > VANISHING_RATE * 2:
+            raise ReplayError("a fused attention kernel drew a dropout mask of its own")
 
     def _next(self, like: Tensor) -> Draw:
         if not self._left.get(tuple(like.shape)):
@@ -207,17 +215,22 @@ class _DropoutPlayer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         attention_rate = dropout_sites.ATTENTION_RATE.get(func)
-        if attention_rate and attention_rate.get(args, kwargs):
+        if attention_rate and (rate := attention_rate.get(args, kwargs)):
             self._player.dropouts["vanishing"] += 1
-            args, kwargs = attention_rate.replaced(args, kwargs, 0.0)
+            if rate != VANISHING_RATE:
+                args, kwargs = attention_rate.replaced(args, kwargs, 0.0)
         elif dropout_sites.is_active_dropout(func, args, kwargs):
-            return self._dropout(args, kwargs)
+            mask = self._player.dropout_mask(dropout_sites.INPUT.get(args, kwargs))
+            # Checkpointing runs the model again in backward, out of this mode's sight, and needs
+            # the same operators both times. So a rate that has vanished already is left to run.
+            if dropout_sites.RATE.get(args, kwargs) != VANISHING_RATE:
+                return self._dropout(mask, args, kwargs)
         return func(*args, **kwargs)
 
-    def _dropout(self, args: Any, kwargs: Any) -> Tensor:
+    @staticmethod
+    def _dropout(mask: Tensor | None, args: Any, kwargs: Any) -> Tensor:
         tensor: Tensor = dropout_sites.INPUT.get(args, kwargs)
         inplace = dropout_sites.INPLACE.get(args, kwargs)
-        mask = self._player.dropout_mask(tensor)
         if mask is None:
             return tensor if inplace else tensor.clone()
         scale: float = 1 / (1 - dropout_sites.RATE.get(args, kwargs))

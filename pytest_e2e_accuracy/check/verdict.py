@@ -87,6 +87,9 @@ class Rule:
         allowed = max(2 * self._rounding_bound(evidence).tensor, widest)
         return math.isfinite(evidence.eager.tensor) and not between.tensor <= allowed
 
+    def references_differ(self, evidence: Evidence, between: Distance) -> bool:
+        return not between.tensor <= self.unit * max(evidence.size.tensor, evidence.eager.tensor)
+
     def _is_loose(self, evidence: Evidence) -> bool:
         within = evidence.eager.tensor <= LOOSE_UNITS * self.unit * evidence.size.tensor
         return not within and (math.isinf(evidence.eager.tensor) or not self._cancels(evidence))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from pytest_e2e_accuracy.check.devices import CPU
 from pytest_e2e_accuracy.check.float64 import everything_in_float64
@@ -14,6 +16,7 @@ from pytest_e2e_accuracy.check.rounding import random_rounding
 from pytest_e2e_accuracy.check.step import Observation
 from pytest_e2e_accuracy.check.subject import Subject
 from pytest_e2e_accuracy.check.tape import ReplayError, Tape
+from pytest_e2e_accuracy.check.tensors import named_tensors
 
 
 class NoReferenceError(Exception):
@@ -25,6 +28,15 @@ class Yardsticks:
     subject: Subject
     tapes: Sequence[Tape]
     call: int
+
+    def value(self, observation: Observation, key: str) -> Tensor | None:
+        """A run reports an input or a parameter only if it has changed it."""
+        return observation[key].value if key in observation else self._initial.get(key)
+
+    @cached_property
+    def _initial(self) -> dict[str, Tensor]:
+        inputs = named_tensors(self.subject.steps[self.call].inputs, "input")
+        return {k: v.detach() for k, v in (*inputs, *self.subject.module.named_parameters())}
 
     def reference(self) -> Observation:
         subject, first_error = self.subject, None
