@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def probe(case: Case) -> dict[str, Any]:
         if missing and case.device != "cpu":
             doubt = f"it saw no {missing} device"
         device = devices.resolve_device(case.device)
+        _validate_suite(case)
         _use_threads()
         cards, warnings = _working_cards(device)
         if warnings:
@@ -67,6 +69,13 @@ def touch_card(case: Case, card: int | None) -> None:
     except RuntimeError as error:
         if "out of memory" not in str(error).lower():  # Other cases may have filled it.
             raise
+
+
+def _validate_suite(case: Case) -> None:
+    if case.builder:
+        backends.import_modules([case.builder])
+        if validate := getattr(sys.modules[case.builder], "validate", None):
+            validate(case)
 
 
 def _working_cards(device: torch.device) -> tuple[dict[int, int], list[str]]:

@@ -24,6 +24,17 @@ from pytest_e2e_accuracy.result import Attempt, Triage
 
 JOBS = "pytest_e2e_accuracy.isolation.jobs"
 
+_PROBED_SETTINGS = (
+    "builder",
+    "device",
+    "reference_device",
+    "backend",
+    "imports",
+    "options",
+    "attention",
+    "pretrained",
+    "torchbench",
+)
 _TIME_TO_PROBE = 180.0
 _TIME_TO_TOUCH_A_CARD = 60.0
 _TRIAGE_GRACE = 120.0
@@ -60,8 +71,7 @@ class Machine:
         self.connection.tell({"unfinished": unfinished})
 
     def probe(self, case: Case) -> Probe:
-        names = ("builder", "device", "reference_device", "backend", "imports", "options")
-        settings = Case("", "", **{name: getattr(case, name) for name in names})
+        settings = Case("", "", **{name: getattr(case, name) for name in _PROBED_SETTINGS})
         job = self._job("probe", settings, _TIME_TO_PROBE)
         report = self._insist({"kind": "probe", "case": settings.to_json(), "job": vars(job)})
         if "error" in report:

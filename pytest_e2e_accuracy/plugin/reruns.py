@@ -61,7 +61,10 @@ def allow_reruns(item: pytest.Item, expectation: Expectation) -> Reruns:
 
 
 def keep_counts_on_this_machine(config: pytest.Config) -> None:
-    """pytest-rerunfailures' workers connect to 127.0.0.1, where a remote one has no controller."""
+    """pytest-rerunfailures' workers connect to 127.0.0.1, for the sake of tests that crash them.
+
+    Cases need none of that, and a remote worker or a sandbox has no controller there.
+    """
     if _installed(config):
         import pytest_rerunfailures
 

@@ -36,7 +36,7 @@ class Worker:
         self._collection.finished = self._briefing.finished
 
         vars(config.option).update({k: v for k, v in self._briefing.pytest_options.items() if v})
-        if self._remote:
+        if self._remote or not self._briefing.plan.has_own_tests:
             keep_counts_on_this_machine(config)
         config.add_cleanup(self._resources.close)
         config.pluginmanager.register(self._collection)

@@ -15,7 +15,7 @@ from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Result, Status
 from pytest_e2e_accuracy.selection.matrix import choose
-from pytest_e2e_accuracy.selection.suites import SHIPPED
+from pytest_e2e_accuracy.shipped import SHIPPED
 from pytest_e2e_accuracy.textfile import MAX_BYTES, Row, column_name, read_text, split_rows
 
 MAX_RESULTS_BYTES = 2**31

@@ -11,10 +11,7 @@ from pathlib import Path
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.selection.lists import read_list
 from pytest_e2e_accuracy.selection.matrix import choose, nearest
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-_IN_WHEEL = _PACKAGE / "model_lists"
-SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "model_lists"
+from pytest_e2e_accuracy.shipped import SHIPPED
 
 _BUILDER_OF_SUITE = {
     "huggingface": "pytest_e2e_accuracy.suites.huggingface",

@@ -4,8 +4,9 @@ A suite is a module, named by `Case.builder`, with these functions:
 
     def build(case: Case) -> Workload
     def footprint(case: Case) -> Footprint    # optional
+    def validate(case: Case) -> None          # optional: raises InputError before any case runs
 
-Both get a case whose `size` and `device` are not `auto`, with torch already seeded. `build`
+The first two get a case whose `size` and `device` are not `auto`, with torch already seeded. `build`
 returns float32 tensors on any device; the check casts and moves them, and sets the mode.
 """
 
