@@ -57,11 +57,11 @@ def measure(
             faults = random.Random(f"{case.seed} {case.id}").sample(faults, inductor_sample)
         for planter.fault in faults:
             with planter.in_float64() as faulty_wide:
-                compiler.run(subject)
+                compiler.run_calls(subject)
             change = changes(clean_wide, faulty_wide)
             record = {**_describe(planter.fault), "change": change}
             if change:
-                faulty = compiler.run(subject).observations
+                faulty = compiler.run_calls(subject).observations
                 status, _ = judge(faulty, yardsticks, rule).status()
                 record["caught"] = status is Status.FAIL_ACCURACY
                 record["incumbent"] = _incumbent_catches(faulty[0], yardsticks[0], subject)

@@ -15,6 +15,9 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+# Before torch is imported, or a forked child could not use CUDA.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 import torch
 
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
@@ -64,7 +67,6 @@ def run(options: argparse.Namespace, measure: Callable[[Case], list[Record]]) ->
     deadline = time.monotonic() + options.seconds
     options.folder.mkdir(parents=True, exist_ok=True)
     if cases:
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         jobs.preload(base.builder)
         jobs.preload_for_inductor(on_cpu=options.device == "cpu")
     running: dict[Any, Any] = {}

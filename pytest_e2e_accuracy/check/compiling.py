@@ -97,14 +97,15 @@ class Compiler:
 
     def _run_unspoilt(self, subject: Subject) -> CompiledRun:
         for _ in range(_MAX_REDRAWS):
-            compiled = self._run_calls(subject)
+            compiled = self.run_calls(subject)
             if not any(tape.spoilt for tape in compiled.tapes):
                 return compiled
             for step in subject.steps:
                 step.seed += len(subject.steps)
         raise ReplayError("dropout at a vanishing rate keeps dropping elements")
 
-    def _run_calls(self, subject: Subject) -> CompiledRun:
+    def run_calls(self, subject: Subject) -> CompiledRun:
+        """Both calls, with no check that their draws can be replayed."""
         settings = {"cpp.threads": _CPP_THREADS, **self.settings}
         if self._eager_draws:
             settings["fallback_random"] = True
