@@ -59,16 +59,18 @@ def _compile_in_place(piece: Any, backend: Backend) -> None:
         isinstance(example, torch.SymInt) and node.users
         for node, example in zip(inputs, examples, strict=True)
     )
-    compiled = torch.compile(
-        torch_internals.real_forward(piece), backend=backend, dynamic=takes_sizes or None
-    )
+    # Dynamo never traces the code that it has had a graph module generate.
+    code = piece.graph.python_code("self")
+    namespace = {**code.globals}
+    exec(code.src, namespace)
+    compiled = torch.compile(namespace["forward"], backend=backend, dynamic=takes_sizes or None)
 
     def forward(*args: Any) -> Any:
         for value, example in zip(args, examples, strict=True):
             for axis, size in enumerate(example.shape if isinstance(example, Tensor) else ()):
                 if isinstance(size, torch.SymInt):
                     torch_internals.mark_dynamic(value, axis)
-        return compiled(*args)
+        return compiled(piece, *args)
 
     piece.forward = forward
 

@@ -21,7 +21,7 @@ from pytest_e2e_accuracy.triage.modules import ModuleSearch
 from pytest_e2e_accuracy.triage.probe import Trial
 from pytest_e2e_accuracy.triage.repro import delivery, script
 from pytest_e2e_accuracy.triage.repro.search import ReproSearch
-from pytest_e2e_accuracy.triage.settings import find_setting
+from pytest_e2e_accuracy.triage.settings import SettingSearch
 
 _NO_COMPILER = "The compiler is not involved: the model fails in eager mode."
 
@@ -143,8 +143,8 @@ class _Hunt:
                 self._note_module(modules[search.found])
 
     def _repro_search(self) -> ReproSearch:
-        shrink = self.kernels.first is None
-        return ReproSearch(self.lab, self.survey.journal, self.stage, self.found.module, shrink)
+        journal, fault = self.survey.journal, self.kernels.first
+        return ReproSearch(self.lab, journal, self.stage, self.found.module, fault)
 
     def _find_repro(self) -> None:
         search = self._repro_search()
@@ -190,11 +190,13 @@ class _Hunt:
     def _find_setting(self) -> None:
         lab, kernels = self.lab, self.kernels
         operators = kernels.first.suspect_operators if kernels.first else []
+        search = SettingSearch(
+            lab, self.stage, self.survey.journal, kernels.graph_is_wrong, operators
+        )
         setting = None
         try:
             with lab.share(0.85):
-                journal = self.survey.journal
-                setting = find_setting(lab, self.stage, journal, kernels.graph_is_wrong, operators)
+                setting = search.find()
             self._note(*["No single pass or setting makes the difference."] * (setting is None))
         except OutOfTimeError:
             self._note("A setting: the search ran out of time.")

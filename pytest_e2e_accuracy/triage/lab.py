@@ -106,11 +106,15 @@ class Lab:
         attempt = attempt_of(self.case, ending, Circumstances())
         effect = Effect.UNKNOWN if ending.error else self._effect(attempt, trial)
         changes = {name: value for name, value in asdict(trial).items() if value}
+        changes.pop("prelude" if trial.options else "", None)  # It says the same.
         remark = attempt.message.partition("\n")[0] or ", ".join(attempt.failing_keys[:3])
         print(f"[{self.elapsed:4.0f} s] {changes}: {effect.value} ({attempt.status}) {remark}")
         if effect is Effect.UNKNOWN:
             print((attempt.traceback or ending.output_tail)[-_LOGGED_CHARACTERS:])
-        return Run(effect, attempt, Journal(folder))
+        journal = Journal(folder)
+        for line in journal.all("log"):
+            print(f"    {line}")
+        return Run(effect, attempt, journal)
 
     def job(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Ending:
         if self.left <= 0:
@@ -133,7 +137,7 @@ class Lab:
         hunted = self.failure
         if attempt.status is Status.PASS:
             return Effect.CURED
-        if attempt.status is Status.NOT_COMPILED and trial.excluded:
+        if attempt.status is Status.NOT_COMPILED and trial.excluded and not trial.apart:
             return Effect.CURED
         if attempt.status in _SILENT_FAILURES and hunted.status in _SILENT_FAILURES:
             return Effect.FAILS

@@ -42,9 +42,9 @@ class Trial:
     apart: bool = False
     """Cut them out, but compile them on their own: the control for an exclusion."""
     watch: str = ""
-    """`survey` records the model and its graphs, `kernels` audits generated kernels, `launches`
-    also saves each one's inputs first, and `graphs` runs Inductor's final graphs eagerly in place
-    of the code made from them."""
+    """`uses` lists the patterns and passes that apply, and `survey` also saves the graphs.
+    `kernels` audits generated kernels, and `launches` also saves each one's inputs first.
+    `graphs` runs Inductor's final graphs eagerly in place of the code made from them."""
 
 
 def probe(
@@ -102,6 +102,8 @@ class _ProbeCompiler(Compiler):
                 careful = self.trial.watch == "launches"
                 audit = Audit(subject, self._model, self.journal, self._in_failing_call, careful)
                 stack.enter_context(audit.watching())
+            elif self.trial.watch == "uses":
+                stack.enter_context(torch_internals.watch_transformations(cache(self.journal.add)))
             elif self.trial.watch == "graphs":
                 stack.enter_context(interpret_instead())
             compiled = super().run(subject)

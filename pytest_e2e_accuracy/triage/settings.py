@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from pytest_e2e_accuracy.triage import switches
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.lab import Effect, Lab, single_cures
 from pytest_e2e_accuracy.triage.probe import Trial
-from pytest_e2e_accuracy.triage.stages import DECOMPOSING_BACKEND, Stage
+from pytest_e2e_accuracy.triage.stages import Stage
 from pytest_e2e_accuracy.triage.switches import Switches
+
+_DECOMPOSING_BACKEND = "aot_eager_decomp_partition"
 
 
 @dataclass(frozen=True)
@@ -21,45 +22,63 @@ class Setting:
     """Seen to cure the case itself. Its prelude is the workaround."""
 
 
-def find_setting(
-    lab: Lab, stage: Stage, survey: Journal, graph_is_wrong: bool, operators: Sequence[str]
-) -> Setting | None:
-    """`operators` are those behind a kernel's wrong output, likeliest first."""
-    for group, backend in _candidates(lab, stage, survey, graph_is_wrong, operators):
-        for name in single_cures(group.names, partial(_effect, lab, group, backend)):
+@dataclass
+class SettingSearch:
+    lab: Lab
+    stage: Stage
+    survey: Journal
+    graph_is_wrong: bool
+    operators: Sequence[str]
+    """Those behind a kernel's wrong output, likeliest first."""
+
+    def find(self) -> Setting | None:
+        return next(self._settings(), None)
+
+    def _settings(self) -> Iterator[Setting]:
+        lab = self.lab
+        if self.stage.name in ("dynamo", "aot_autograd"):
+            yield from self._search(switches.early_options(self.stage.name), self.stage.backend)
+            return
+        if not any(self.survey.all(kind) for kind in ("decomposition", "pass", "lowering")):
+            return  # The user's backend has no part of Inductor in it.
+        yield from self._search(switches.users_options(lab.case.options))
+        if not self.operators:
+            if lab.test(Trial(backend=_DECOMPOSING_BACKEND)).effect is Effect.FAILS:
+                yield from self._search(self._used("decomposition"), _DECOMPOSING_BACKEND)
+            yield from self._patterns()
+            yield from self._search(self._used("pass"))
+        if not self.graph_is_wrong:
+            yield from self._search(switches.code_generation(lab.case.device))
+            lowered = self.survey.all("lowering")
+            suspects = [operator for operator in self.operators if operator in lowered]
+            yield from self._search(switches.transformations("lowering", suspects or lowered))
+
+    def _used(self, kind: str) -> Switches:
+        return switches.transformations(kind, self.survey.all(kind))
+
+    def _search(self, group: Switches, quicker_backend: str = "") -> Iterator[Setting]:
+        def effect(names: Sequence[str]) -> Effect:
+            return self.lab.test(replace(group.turn_off(names), backend=quicker_backend)).effect
+
+        for name in single_cures(group.names, effect):
             trial = group.turn_off([name])
-            if lab.test(trial).effect is Effect.CURED:
-                return Setting(f"{group.kind} {name}", trial)
-    return None
+            if self.lab.test(trial).effect is Effect.CURED:
+                yield Setting(f"{group.kind} {name}", trial)
 
+    def _patterns(self) -> Iterator[Setting]:
+        """Where one is off, a twin with the same fault often matches, and must be off too."""
+        group, twins = self._used("pattern"), list[str]()
 
-def _effect(lab: Lab, group: Switches, backend: str, names: Sequence[str]) -> Effect:
-    return lab.test(replace(group.turn_off(names), backend=backend)).effect
+        def turn_off(names: Sequence[str]) -> Trial:
+            return replace(group.turn_off([*names, *twins]), watch="uses")
 
-
-def _candidates(
-    lab: Lab, stage: Stage, survey: Journal, graph_is_wrong: bool, operators: Sequence[str]
-) -> Iterator[tuple[Switches, str]]:
-    """Each group, with a quicker backend to search it on, if any."""
-
-    def used(kind: str) -> Switches:
-        return switches.transformations(kind, survey.all(kind))
-
-    if stage.name in ("dynamo", "aot_autograd"):
-        yield switches.early_options(stage.name), stage.backend
-        return
-    if not any(survey.all(kind) for kind in ("decomposition", "pass", "lowering")):
-        return  # The user's backend has no part of Inductor in it.
-    yield switches.users_options(lab.case.options), ""
-    if not operators:
-        if lab.test(Trial(backend=DECOMPOSING_BACKEND)).effect is Effect.FAILS:
-            yield used("decomposition"), DECOMPOSING_BACKEND
-        yield used("pattern"), ""
-        yield used("pass"), ""
-        # Where one pattern is off, another with the same fault may match.
-        yield switches.inductor_options(["pattern_matcher=False"]), ""
-    if not graph_is_wrong:
-        yield switches.code_generation(lab.case.device), ""
-        lowered = survey.all("lowering")
-        suspects = [operator for operator in operators if operator in lowered]
-        yield switches.transformations("lowering", suspects or lowered), ""
+        while group.names:
+            run = self.lab.test(turn_off(group.names))
+            new = [
+                name for name in run.journal.all("pattern") if name not in (*group.names, *twins)
+            ]
+            if run.effect is not Effect.FAILS or not new:
+                break
+            twins += new
+        for name in single_cures(group.names, lambda names: self.lab.test(turn_off(names)).effect):
+            yield Setting(f"pattern {name}", turn_off([name]))

@@ -8,7 +8,6 @@ from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.triage.lab import Effect, Lab, OutOfTimeError, Run
 from pytest_e2e_accuracy.triage.probe import Trial
 
-DECOMPOSING_BACKEND = "aot_eager_decomp_partition"
 _RUNS_FOR_ALWAYS = 3
 _MOST_RUNS = 10
 _SHARE_FOR_ALWAYS = 0.1

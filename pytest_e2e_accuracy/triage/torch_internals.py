@@ -49,14 +49,6 @@ def source_operator(node: fx.Node) -> str:
     return str(getattr(operator, "overloadpacket", getattr(operator, "__name__", operator)))
 
 
-def real_forward(graph: fx.GraphModule) -> Callable[..., Any]:
-    """Inside Dynamo, `forward` is a stub that generates the code and calls the module again."""
-    from torch.fx._lazy_graph_module import _LazyGraphModule
-
-    _LazyGraphModule.force_recompile(graph)
-    return graph.forward
-
-
 def mark_dynamic(tensor: torch.Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 

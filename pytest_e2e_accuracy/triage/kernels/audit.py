@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from pytest_e2e_accuracy.triage import torch_internals
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.kernels import script
 from pytest_e2e_accuracy.triage.kernels.blame import Blame, Fault
-from pytest_e2e_accuracy.triage.kernels.buffers import BufferReader, Buffers, Content
+from pytest_e2e_accuracy.triage.kernels.buffers import BufferReader, Buffers, Content, watch_copies
 from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
 from pytest_e2e_accuracy.triage.kernels.interpreter import is_the_models
 from pytest_e2e_accuracy.triage.kernels.recording import Call, Recording, snapshot
@@ -41,11 +40,19 @@ class Audit:
     _readers: dict[Any, BufferReader] = field(default_factory=lambda: defaultdict(BufferReader))
     _scripts: int = 0
 
-    def watching(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
         def on_node(lowering: Any, node: fx.Node, result: Any) -> None:
             self._readers[lowering].add(lowering, node, result)
 
-        return torch_internals.watch_generated_modules(self._instrument, on_node)
+        def on_copy(lowering: Any, source: Any, copy: Any) -> None:
+            self._readers[lowering].add_copy(source, copy)
+
+        with (
+            torch_internals.watch_generated_modules(self._instrument, on_node),
+            watch_copies(on_copy),
+        ):
+            yield
 
     def _instrument(self, lowering: Any, module: Any) -> None:
         graph, reader = lowering.module, self._readers.pop(lowering)
@@ -104,8 +111,13 @@ class Audit:
             self.journal.add("fault", asdict(fault))
         judged = {s.call for s in sightings if s.excess is not None and s.call is not None}
         self.journal.add("audited", [len(judged), len(calls)])
-        worst = max((s.excess for s in sightings if s.excess is not None), default=math.nan)
-        print(f"{blame.direction}: judged {len(judged)} of {len(calls)} calls, worst {worst:.2g}")
+        for number, call in enumerate(calls):
+            excesses = {s.buffer: s.excess for s in sightings if s.call == number}
+            verdicts = (
+                f"{name} {'not judged' if excesses.get(name) is None else f'{excesses[name]:.2g}'}"
+                for name in (call.buffers[position] for position in call.after)
+            )
+            self.journal.add("log", f"{call.kernel.name}: {', '.join(verdicts)}")
 
     def _deserves_a_script(self, fault: Fault) -> bool:
         """Only a fault that can still turn out to be the one reported."""
@@ -124,8 +136,8 @@ def _sightings(buffers: Buffers, calls: Sequence[Call]) -> Iterator[Sighting]:
     written: Counter[str] = Counter()
     seen = set(writes)
     for number, call in enumerate(calls):
-        for name, value in zip(call.buffers, call.before, strict=True):
-            if name not in seen and name in buffers.contents and isinstance(value, Tensor):
+        for name, value in call.settled.items():
+            if name not in seen and name in buffers.contents:
                 seen.add(name)
                 content = buffers.contents[name]
                 yield Sighting(name, content, value, trusted=_is_side_result(content.node))

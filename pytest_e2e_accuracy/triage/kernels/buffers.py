@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 from torch import fx
 from torch._inductor import ir
+from torch._inductor.virtualized import V
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,24 @@ class BufferReader:
     def __init__(self) -> None:
         # By identity. The objects are kept so that no other can take their `id`.
         self._nodes: dict[int, tuple[Any, fx.Node]] = {}
-        self._values: dict[fx.Node, Any] = {}
+        self._results: dict[int, tuple[Any, fx.Node]] = {}
         self._made_by: dict[str, fx.Node] = {}
         self._operations_seen = 0
 
     def add(self, lowering: Any, node: fx.Node, result: Any) -> None:
         if (value := _whole_value(result)) is not None:
             self._nodes.setdefault(id(value), (value, node))
-            self._values[node] = value
+        while isinstance(result, ir.IRNode):
+            self._results[id(result)] = result, node
+            result = result.data if isinstance(result, ir.MutableBox) else None
         for operation in lowering.operations[self._operations_seen :]:
             self._made_by[operation.get_operation_name()] = node
         self._operations_seen = len(lowering.operations)
+
+    def add_copy(self, source: Any, copy: Any) -> None:
+        """A library's kernel may need a node's value in another layout."""
+        if id(source) in self._results and (value := _whole_value(copy)) is not None:
+            self._nodes[id(value)] = value, self._results[id(source)][1]
 
     def read(self, lowering: Any) -> Buffers:
         buffers = Buffers(outputs=[_name(output) for output in lowering.graph_outputs])
@@ -58,7 +68,7 @@ class BufferReader:
         for operation in lowering.operations:
             for buffer in operation.get_outputs():
                 for name in buffer.get_mutation_names() or [buffer.get_name()]:
-                    buffers.reads[name] |= set(operation.get_read_names())
+                    buffers.reads[name] |= {read.name for read in operation.get_read_writes().reads}
                     buffers.origins[name] |= set(operation.get_origins())
                     if buffer.get_mutation_names():
                         changes[name].append(operation)
@@ -66,7 +76,8 @@ class BufferReader:
             name = buffer.get_name()
             if not isinstance(buffer, ir.ComputedBuffer | ir.TemplateBuffer):
                 buffers.external.add(name)
-            if name not in changes and (node := self._node_of(buffer)):
+            is_constant = name not in changes and not buffer.get_mutation_names()
+            if is_constant and (node := self._holder(buffer)):
                 buffers.contents[name] = Content(node, node)
         for name, content in list(buffers.contents.items()):
             if partial := _first_half(lowering, name, buffers):
@@ -80,16 +91,6 @@ class BufferReader:
         known = (self._nodes.get(id(part)) for part in (getattr(buffer, "data", None), buffer))
         return next((entry[1] for entry in known if entry), None)
 
-    def _node_of(self, buffer: Any) -> fx.Node | None:
-        if buffer.get_mutation_names():
-            return None
-        node = self._holder(buffer)
-        if node is None and isinstance(buffer, ir.ComputedBuffer):  # Perhaps another layout of one.
-            origin = buffer.get_origin_node()
-            if origin in self._values and self._values[origin].get_size() == buffer.get_size():
-                return origin
-        return node
-
     def _versions(self, buffer: Any, operations: list[Any]) -> list[Content | None]:
         holder = self._holder(buffer)
         writers = [self._made_by.get(operation.get_operation_name()) for operation in operations]
@@ -101,6 +102,18 @@ class BufferReader:
                 is_done = holder and writer and writer not in writers[number + 1 :]
                 versions.append(Content(holder, writer) if is_done and holder and writer else None)
         return versions
+
+
+def watch_copies(on_copy: Callable[[Any, Any, Any], None]) -> AbstractContextManager[Any]:
+    """Show the `GraphLowering`, the source and the copy."""
+    copy_input = ir.ExternKernel.copy_input
+
+    def copy_and_show(source: Any) -> Any:
+        copy = copy_input(source)
+        on_copy(V.graph, source, copy)
+        return copy
+
+    return mock.patch.object(ir.ExternKernel, "copy_input", staticmethod(copy_and_show))
 
 
 def _whole_value(result: Any) -> Any:

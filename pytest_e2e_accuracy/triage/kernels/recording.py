@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.triage import torch_internals
-from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode, Kernel
+from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode, Kernel, Parameter
 
 GUARD_BYTES = 1 << 16
 GUARD_BYTE = 0xA5
@@ -27,7 +27,10 @@ class Call:
     kernel: Kernel
     buffers: list[str]
     before: list[Any]
-    devices: list[str | None]
+    homes: dict[int, tuple[str, int, int]] = field(default_factory=dict)
+    """Each tensor's device, a number for its storage, and its offset there in bytes."""
+    settled: dict[str, Tensor] = field(default_factory=dict)
+    """The inputs that it leaves alone. It may fill a concatenation's parts and read the whole."""
     after: dict[int, Tensor] = field(default_factory=dict)
     """What it wrote, by position."""
     overran: list[str] = field(default_factory=list)
@@ -74,10 +77,8 @@ class Recording:
             call = self._begin(kernel, buffers, args)
             self._on_launch(call)
             run(*args, **kwargs)
-            for position, (value, parameter) in enumerate(
-                zip(args, kernel.parameters, strict=False)
-            ):
-                if isinstance(value, Tensor) and parameter.is_written:
+            for position, value, parameter in _tensors(kernel, args):
+                if parameter.is_written:
                     call.after[position] = self._latest[buffers[position]] = snapshot(value)
                     call.overran += [buffers[position]] * _mend_guard(value)
         self._on_launch(None)
@@ -85,21 +86,31 @@ class Recording:
         self.calls.append(call)
 
     def _begin(self, kernel: Kernel, buffers: list[str], args: tuple[Any, ...]) -> Call:
-        before = list(args)
-        for position, (value, parameter) in enumerate(zip(args, kernel.parameters, strict=False)):
+        call = Call(kernel, buffers, list(args))
+        tensors = _tensors(kernel, args)
+        storages = [value.untyped_storage().data_ptr() for _, value, _ in tensors]
+        written = {s for s, (_, _, p) in zip(storages, tensors, strict=True) if p.is_written}
+        for storage, (position, value, parameter) in zip(storages, tensors, strict=True):
             name = buffers[position]
-            if not isinstance(value, Tensor):
-                continue
+            call.homes[position] = (
+                str(value.device),
+                storages.index(storage),
+                value.data_ptr() - storage,
+            )
             if parameter.name.startswith("out_ptr") and name not in self._rewritten:
-                before[position] = torch.empty_strided(
-                    value.shape, value.stride(), dtype=value.dtype, device="meta"
-                )
-                continue
-            if name not in self._latest or name in self._rewritten or parameter.is_written:
-                self._latest[name] = snapshot(value)
-            before[position] = self._latest[name]
-        devices = [str(value.device) if isinstance(value, Tensor) else None for value in args]
-        return Call(kernel, buffers, before, devices)
+                call.before[position] = with_same_strides(value, lambda span: span.to("meta"))
+            elif storage in written or name in self._rewritten:
+                call.before[position] = snapshot(value)
+            else:
+                if name not in self._latest:
+                    self._latest[name] = snapshot(value)
+                call.before[position] = call.settled[name] = self._latest[name]
+        return call
+
+
+def _tensors(kernel: Kernel, args: tuple[Any, ...]) -> list[tuple[int, Tensor, Parameter]]:
+    pairs = enumerate(zip(args, kernel.parameters, strict=False))
+    return [(n, value, parameter) for n, (value, parameter) in pairs if isinstance(value, Tensor)]
 
 
 def snapshot(tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ _TRITON_LAUNCH = """\
     if LAUNCH:  # The autotuner might choose otherwise this time.
         config = triton.Config(**LAUNCH)
         kernel.launchers = chosen or [kernel._precompile_config(config).make_launcher()]
-    device = next(torch.device(name) for name in data["devices"] if name not in (None, "cpu"))
+    device = next(arguments[n].device for n in data["homes"] if not arguments[n].is_cpu)
     interface = get_interface_for_device(device.type)
     with interface.device(device.index):
         kernel.run(*arguments, stream=interface.get_raw_stream(device.index))
@@ -49,29 +49,39 @@ GUARD_BYTES, GUARD_BYTE = {guard_bytes}, {guard_byte:#x}
 
 {excess}
 
-def place(tensor, device):
-    """A copy on the device, and the known bytes that follow it. Outputs are saved as shapes."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    used = max(span, 0) * tensor.element_size()
-    memory = torch.full((used + GUARD_BYTES,), GUARD_BYTE, dtype=torch.uint8, device=device)
-    flat = memory[:used].view(tensor.dtype)
-    if not tensor.is_meta:
-        flat.copy_(tensor.as_strided(flat.shape, (1,)))
-    return flat.as_strided(tensor.shape, tensor.stride()), memory[used:]
+def place(arguments, homes):
+    """Copy the tensors to their device, overlapping as they did, with known bytes after them."""
+    spans, ends = {{}}, {{}}
+    for n, (_, storage, start) in homes.items():
+        tensor = arguments[n]
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        spans[n] = slice(start, start + (last + 1 if tensor.numel() else 0) * tensor.element_size())
+        ends[storage] = max(ends.get(storage, 0), spans[n].stop)
+    memories, guards = {{}}, {{}}
+    for n, (device, storage, _) in homes.items():
+        if storage not in memories:
+            size = (ends[storage] + GUARD_BYTES,)
+            memories[storage] = torch.full(size, GUARD_BYTE, dtype=torch.uint8, device=device)
+            guards[n] = memories[storage][ends[storage] :]
+        tensor = arguments[n]
+        flat = memories[storage][spans[n]].view(tensor.dtype)
+        if not tensor.is_meta:  # Outputs are saved as shapes alone.
+            flat.copy_(tensor.as_strided(flat.shape, (1,)))
+        arguments[n] = flat.as_strided(tensor.shape, tensor.stride())
+    return guards
 
 
 def main():
     data = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
-    tensors, guards = {{}}, {{}}
-    for name, value, device in zip(data["names"], data["arguments"], data["devices"]):
-        if device is not None and name not in tensors:
-            tensors[name], guards[name] = place(value, device)
-    arguments = [tensors.get(name, value) for name, value in zip(data["names"], data["arguments"])]
+    names, arguments = data["names"], data["arguments"]
+    guards = place(arguments, data["homes"])
     print({started!r}, flush=True)
 {run}
-    wrong = [f"it wrote past the end of {{n}}" for n in guards if (guards[n] != GUARD_BYTE).any()]
+    overrun = [names[n] for n, guard in guards.items() if (guard != GUARD_BYTE).any()]
+    wrong = [f"it wrote past the end of {{name}}" for name in overrun]
     for name, expected in data["expected"].items():
-        result = tensors[name].double().sum(-1) if expected["partial_sums"] else tensors[name]
+        result = arguments[names.index(name)]
+        result = result.double().sum(-1) if expected["partial_sums"] else result
         if (times := excess(result, expected)) > 1:
             wrong.append(f"{{name}} is {{times:.3g}} times further off than allowed")
     sys.exit({wrong!r} + "; ".join(wrong) if wrong else 0)
@@ -88,7 +98,7 @@ def write(folder: Path, call: Call, wrong: Sighting | None = None) -> str:
     if wrong is not None and wrong.expected is not None:
         limits = bounds.with_margin(wrong.expected, wrong.excess or 1.0)
         expected[wrong.buffer] = {**limits, "partial_sums": wrong.content.partial_sums}
-    data = {"names": call.buffers, "arguments": call.before, "devices": call.devices}
+    data = {"names": call.buffers, "arguments": call.before, "homes": call.homes}
     path = folder / NAME
     torch.save({**data, "expected": expected}, path.with_suffix(".pt"))
     text = _SCRIPT.format(

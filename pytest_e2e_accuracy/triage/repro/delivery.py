@@ -41,17 +41,11 @@ def passes_with(lab: Lab, repro: Path, workaround: str) -> bool:
 
 
 def _failure(lab: Lab, path: Path) -> str | None:
-    # Stray writes kill some runs and not others, so such a script must fail twice in a row.
-    is_erratic = lab.failure.status is Status.CRASH and path.name == script.NAME
-    for _ in range(1 if is_erratic else lab.runs_for_a_cure):
-        runs = (_run(lab, path) for _ in range(2 if is_erratic else 1))
-        outputs = []
-        for code, output in runs:
-            if not _shows_failure(lab, code, output):
-                break
-            outputs.append(output + f"Killed by signal {-code}\n" * (code < 0))
-        else:
-            return outputs[0]
+    for _ in range(lab.runs_for_a_cure):
+        code, output = _run(lab, path)
+        # Damaged memory kills some runs and not others, so one death is not enough.
+        if _shows_failure(lab, code, output) and (code > 0 or _run(lab, path)[0] != 0):
+            return output + f"Killed by signal {-code}\n" * (code < 0)
     return None
 
 

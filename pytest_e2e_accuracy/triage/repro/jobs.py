@@ -102,7 +102,10 @@ def _try(path: Path, case: Case, data: Data) -> str:
 
     print(script.STARTED, flush=True)
     with torch_internals.watch_generated_modules(keep_graph):
-        compiled = repro.run(compiled=True)
+        try:
+            compiled = repro.run(compiled=True)
+        except SystemExit as verdict:
+            return str(verdict.code)
     excesses = {key: bounds.excess(compiled.get(key), limits) for key, limits in expected.items()}
     wrong = [
         key

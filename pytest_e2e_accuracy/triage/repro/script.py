@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,25 @@ _LOAD_MODEL = """\
         ]
         state = {{**dict(model.named_parameters()), **dict(model.named_buffers())}}
         return model, calls, {{"input": calls[-1], **state}}"""
+_GUARDS = '''\
+GUARDS = []
+
+
+def allocate_with_guard(shape, strides, dtype):
+    """A stray write crashes only by luck, so known bytes follow each of Inductor's buffers."""
+    span = torch.empty_strided(shape, strides, dtype=dtype, device="meta").untyped_storage().nbytes()
+    memory = torch.full((span + 65536,), 0xA5, dtype=torch.uint8, device={device!r})
+    GUARDS.append(memory[span:])
+    return memory.view(dtype).as_strided(shape, strides)
+
+
+torch._C._dynamo.guards._empty_strided_{device} = allocate_with_guard
+
+'''  # noqa: E501
+_CHECK_GUARDS = f"""\
+        if any((guard != 0xA5).any() for guard in GUARDS):
+            sys.exit({WRONG + "a kernel wrote past the end of a buffer"!r})
+"""
 _SCRIPT = '''\
 """Shows a torch.compile bug. Exits 0 only if the compiled code runs and is right."""
 
@@ -65,7 +84,7 @@ _SCRIPT = '''\
 
 {settings}
 
-{subject}
+{guards}{subject}
 
 
 {excess}
@@ -99,7 +118,7 @@ class Repro:
                 generator = torch.Generator().manual_seed(0)
                 weights = [torch.randint(-4, 4, r.shape, generator=generator) + 0.5 for r in roots]
                 torch.autograd.backward(roots, [w.to(r) * {scale} for w, r in zip(weights, roots)])
-        for name, tensor in self.named("", watched).items():
+{check_guards}        for name, tensor in self.named("", watched).items():
             results[name] = tensor
             if tensor.requires_grad and tensor.grad is not None:
                 results[name + ".grad"] = tensor.grad
@@ -132,14 +151,16 @@ if __name__ == "__main__":
 
 @dataclass
 class Conditions:
-    """How the failing run was compiled. Plain data, which goes to a probe."""
+    """How the failing run was compiled."""
 
     backend: str
     device: str
     training: bool
     autocast: str | None
     scale: float
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any]
+    guarded: bool
+    """Look for writes past the end of a buffer."""
 
 
 def for_graph(
@@ -201,6 +222,8 @@ def _render(subject: str, load: str, conditions: Conditions, future: str = "") -
         preamble=PREAMBLE,
         settings="\n".join(lines) + "\n",
         subject=subject,
+        guards=_GUARDS.format(device=device) + "\n" if conditions.guarded else "",
+        check_guards=_CHECK_GUARDS if conditions.guarded else "",
         excess=bounds.excess_source(),
         backend=backend,
         training=conditions.training,

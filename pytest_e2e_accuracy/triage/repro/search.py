@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.triage.journal import Journal
+from pytest_e2e_accuracy.triage.kernels.blame import Fault
 from pytest_e2e_accuracy.triage.lab import Lab, OutOfTimeError, signature
 from pytest_e2e_accuracy.triage.model_map import is_within
 from pytest_e2e_accuracy.triage.repro import jobs, script
@@ -19,6 +20,8 @@ from pytest_e2e_accuracy.triage.stages import Stage
 
 _SHARE_FOR_SHRINKING = 0.3
 _MOST_CUTS = 12
+_SHORT_ENOUGH = 20
+"""Lines, where a kernel already shows the place."""
 _FROM_SUITE = """\
 def build():
     from importlib import import_module
@@ -48,8 +51,8 @@ class ReproSearch:
     survey: Journal
     stage: Stage
     module: str | None
-    shrink: bool
-    """Go on to the fewest lines, where otherwise the module's own will do."""
+    fault: Fault | None
+    """Of a kernel, where one was found."""
 
     @property
     def user_modules(self) -> list[str]:
@@ -89,7 +92,7 @@ class ReproSearch:
         for span in dict.fromkeys(spans):
             if candidate := self._try_lines(graph, *span):
                 smaller = []
-                if not shrunk and (self.shrink or span == (0, total)):
+                if not shrunk and (self.fault is None or span[1] - span[0] > _SHORT_ENOUGH):
                     shrunk = True
                     with suppress(OutOfTimeError), self.lab.share(_SHARE_FOR_SHRINKING):
                         smaller += self._shrink(graph, *span)
@@ -152,8 +155,15 @@ class ReproSearch:
         model, settings = self.survey.last("model"), self.survey.last("settings", {})
         if model["draws"]:
             settings["fallback_random"] = True
-        particulars = (model[name] for name in ("device", "training", "autocast", "scale"))
-        return script.Conditions(self.stage.backend, *particulars, settings=settings)  # type: ignore[misc]
+        return script.Conditions(
+            self.stage.backend,
+            model["device"],
+            model["training"],
+            model["autocast"],
+            model["scale"],
+            settings,
+            guarded=self.fault is not None and self.fault.symptom == "overran",
+        )
 
     def _try(
         self, job: Callable[..., str], text: str, arguments: dict[str, Any], label: str
