@@ -79,8 +79,8 @@ class Compiler:
                 make_rates_vanish(subject.module)
             try:
                 compiled = self._run_unspoilt(subject)
-                if subject.random_operators:
-                    subject.observe(1, compiled.tapes, "eager", subject.instance())
+                for call in range(len(subject.steps)) if subject.random_operators else ():
+                    subject.observe(call, compiled.tapes, "eager", subject.instance())
             except ReplayError:
                 if self._live_dropout:
                     self._live_dropout = False

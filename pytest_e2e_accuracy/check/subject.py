@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.check.devices import CPU
 from pytest_e2e_accuracy.check.precision import PRECISIONS, Precision
-from pytest_e2e_accuracy.check.step import Instance, Observation, Step
+from pytest_e2e_accuracy.check.step import Instance, Observation, Step, unchanged
 from pytest_e2e_accuracy.check.tape import Player, Recorder, Tape
 from pytest_e2e_accuracy.check.tensors import convert, copy_module, map_tensors
 from pytest_e2e_accuracy.suites.workload import Workload
@@ -35,6 +35,8 @@ class Subject:
     precision: Precision
     device: torch.device
     reference_device: torch.device
+    keeps_state: bool = True
+    """Whether the second call depends on the first, which must then run before it."""
     random_operators: set[str] = field(default_factory=set)
     attention: dict[str, set[str]] = field(default_factory=dict)
     """The fused attention kernels that each kind of run used."""
@@ -91,7 +93,7 @@ class Subject:
     ) -> Observation:
         """Run up to `call`, counted from 0, with the compiled run's random numbers."""
         with arithmetic or nullcontext():
-            for index in range(call + 1):
+            for index in range(0 if self.keeps_state else call, call + 1):
                 observation: Observation = {}  # Frees the last call's tensors first.
                 with Player(tapes[index]) as player:
                     dropout = player.forward_context(has_dropout=bool(self.random_operators))
@@ -108,7 +110,9 @@ class Subject:
         try:
             for step in self.steps:
                 recorder = Recorder()
-                peaks.append(_gradient_peak(instance.run(step, recorder)))
+                observation: Observation = {}  # Frees the last call's tensors first.
+                observation = instance.run(step, recorder)
+                peaks.append(_gradient_peak(observation))
                 self.random_operators |= recorder.operators
         except torch.OutOfMemoryError:
             raise
@@ -123,6 +127,13 @@ class Subject:
             else:
                 raise
         else:
+            after_first = {k: v for k, (kind, v) in observation.items() if kind != "gradient"}
+            del instance, observation
+            alone = self.instance().run(second, Recorder())
+            self.keeps_state = not all(
+                key in alone and unchanged(value, alone[key].value)
+                for key, value in after_first.items()
+            )
             return max(peaks)
         return self._run_both_steps()
 
