@@ -21,8 +21,8 @@ def excess(result: Any, expected: Any) -> float:
     """How many times further from the expected value than rounding explains."""
     if result is None or result.shape != expected["value"].shape:
         return float("inf")
-    value, result = expected["value"], result.detach().cpu()
-    error = (result.to(value.dtype) - value)[~value.isnan()].abs()
+    value = expected["value"]
+    error = (result.detach().to(value.device).to(value.dtype) - value)[~value.isnan()].abs()
     if not error.any():
         return 0.0
     ratios = torch.stack([error.norm() / expected["norm"], error.max() / expected["element"]])
@@ -44,8 +44,8 @@ def expectation(reference: Tensor, samples: Sequence[Tensor]) -> dict[str, Any] 
     if any(sample.shape != reference.shape for sample in samples):
         return None
     wide = torch.complex128 if dtype.is_complex else torch.float64
-    value = reference.detach().cpu().to(wide, copy=True)
-    noises = [(sample.detach().cpu().to(wide) - value).abs() for sample in samples]
+    value = reference.detach().to(wide, copy=True)
+    noises = [(sample.detach().to(value.device).to(wide) - value).abs() for sample in samples]
     is_continuous = dtype.is_floating_point or dtype.is_complex
     # A mask's value would swamp the norms, and a near-tie may go either way.
     compared = value.abs() < (
@@ -70,4 +70,5 @@ def expectation(reference: Tensor, samples: Sequence[Tensor]) -> dict[str, Any] 
 def with_margin(expected: dict[str, Any], seen_excess: float) -> dict[str, Any]:
     """Limits between rounding and the error that was seen, so that neither is a close call."""
     factor = math.sqrt(min(seen_excess, 100.0))
-    return {**expected, "norm": expected["norm"] * factor, "element": expected["element"] * factor}
+    limits = {name: expected[name] * factor for name in ("norm", "element")}
+    return {"value": expected["value"].cpu(), **limits}

@@ -50,7 +50,7 @@ class _Hunt:
         self._step("Whether it repeats", self._repeat, 1)
         if self.found.failed_runs and self.found.stage is None:
             self._step("The stage", self._find_stage, 1)
-            if self.found.stage:
+            if hasattr(self, "stage"):
                 # The kernel points to the module, and the module to a short repro. The search for
                 # a setting can take any time, so it gets what is left.
                 self._step("The kernel", self._find_kernel, 0.6)
@@ -105,13 +105,13 @@ class _Hunt:
 
     def _find_stage(self) -> None:
         stage = stages.find_stage(self.lab, self.survey)
-        if stage is None:
-            self._note("Stage not found: with a simpler backend the case fails in another way.")
-        elif stage.name == "dynamo" and self.survey.attempt.phase == "reference":
+        if stage.name == "dynamo" and self.survey.attempt.phase == "reference":
             self._note("Stage not found: it stops in the float64 run, under any backend.")
-        else:
-            self.stage = stage
-            self._note(stage=stage.name, direction=stages.find_direction(self.survey))
+            return
+        if stage.name is None:
+            self._note("Stage not found: with a simpler backend the case fails in another way.")
+        self.stage = stage
+        self._note(stage=stage.name, direction=stages.find_direction(self.survey))
 
     def _find_kernel(self) -> None:
         if self.stage.name in ("dynamo", "aot_autograd"):
@@ -121,7 +121,7 @@ class _Hunt:
             self.kernels = find_kernel(self.lab)
             self._note(*self.kernels.notes)
         else:
-            self._note("Kernel not found: the case fails before Inductor generates any code.")
+            self._note("Kernel not found: Inductor generated no code in this run.")
         if (fault := self.kernels.first) and fault.kernel:
             path = self.evidence / ("kernel.cpp" if fault.language == "cpp" else "kernel.py")
             path.write_text(fault.source, encoding="utf-8")
@@ -217,7 +217,9 @@ class _Hunt:
     def _cause(self) -> str | None:
         """Made of what does not depend on the model's name, its sizes or the dtype."""
         found, failure = self.found, self.lab.failure
-        if failure.status is Status.FAIL_TO_RUN and found.stage:
+        if found.stage is None:
+            return None
+        if failure.status is Status.FAIL_TO_RUN:
             return f"{found.stage}: {signature(failure.message)}"
         # One option, such as no vectors, can cure unrelated faults in kernels.
         if found.setting and not (found.kernel and found.setting.startswith("option")):

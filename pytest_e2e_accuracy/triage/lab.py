@@ -139,6 +139,9 @@ class Lab:
             return Effect.CURED
         if attempt.status is Status.NOT_COMPILED and trial.excluded and not trial.apart:
             return Effect.CURED
+        if attempt.failures and hunted.failures:
+            is_alike = not set(attempt.failing_keys).isdisjoint(hunted.failing_keys)
+            return Effect.FAILS if is_alike else Effect.UNKNOWN
         if attempt.status in _SILENT_FAILURES and hunted.status in _SILENT_FAILURES:
             return Effect.FAILS
         is_alike = signature(attempt.message) == signature(hunted.message)

@@ -90,7 +90,6 @@ class _ProbeCompiler(Compiler):
     journal: Journal
     failing_call: int
     _call: int = 0
-    _prelude_ran: bool = False
     _model: ModelMap = field(default_factory=ModelMap)
     _capturing: Capture | None = None
 
@@ -113,10 +112,8 @@ class _ProbeCompiler(Compiler):
     def compile(self, module: nn.Module) -> Callable[..., Any]:
         trial, self._call = self.trial, 0
         self._model.learn(module)
-        if trial.prelude and (not self._prelude_ran or "model." in trial.prelude):
-            self._prelude_ran = True
-            exec(trial.prelude, {"model": module})
-        backend = self._dynamo_backend
+        exec(trial.prelude, {"model": module})
+        backend: backends.Backend = self._dynamo_backend
         if trial.excluded and trial.in_source:
             exclusion.hide_from_dynamo(module, trial.excluded, backend if trial.apart else None)
         elif trial.excluded:

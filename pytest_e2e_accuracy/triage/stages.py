@@ -17,7 +17,7 @@ _STAGE_OF_BACKEND = {"eager": "dynamo", "aot_eager": "aot_autograd"}
 
 @dataclass(frozen=True)
 class Stage:
-    name: str
+    name: str | None
     backend: str
     """The simplest one that shows the failure."""
 
@@ -44,8 +44,8 @@ def repeat(lab: Lab) -> list[Run]:
     return runs
 
 
-def find_stage(lab: Lab, survey: Run) -> Stage | None:
-    """Each backend adds one stage to the last. None if one of them cannot be judged."""
+def find_stage(lab: Lab, survey: Run) -> Stage:
+    """Each backend adds one stage to the last."""
     own = lab.case.backend
     ladder = ["eager"]
     if survey.journal.last("aot_autograd", default=True):
@@ -57,7 +57,7 @@ def find_stage(lab: Lab, survey: Run) -> Stage | None:
             break
         effect = lab.test(Trial(backend=backend)).effect
         if effect is Effect.UNKNOWN:
-            return None
+            return Stage(None, own)
         if effect is Effect.FAILS:
             return Stage(_STAGE_OF_BACKEND.get(backend, backend), backend)
     return Stage(_STAGE_OF_BACKEND.get(own, own), own)

@@ -158,13 +158,12 @@ def _unseen_outputs(
     nodes = graph.graph.output_node().args[0]
     assert isinstance(nodes, list | tuple)
     for node, name, value in zip(nodes, buffers.outputs, outputs, strict=False):
-        is_computed = isinstance(node, fx.Node) and name in buffers.reads
-        if is_computed and name and name not in seen and isinstance(value, Tensor):
+        is_new = name in buffers.reads and name not in seen
+        if name and is_new and isinstance(node, fx.Node) and isinstance(value, Tensor):
             yield Sighting(name, Content(node, node), value, trusted=_is_side_result(node))
 
 
 def _is_side_result(node: fx.Node) -> bool:
     """A library's further results may be seeds, or have padding that it never writes."""
-    return (
-        node.target is operator.getitem and "attention" in str(node.args[0]) and node.args[1] != 0
-    )
+    is_part = node.target is operator.getitem and "attention" in str(node.args[0])
+    return is_part and bool(node.args[1])

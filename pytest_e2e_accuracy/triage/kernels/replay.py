@@ -101,7 +101,12 @@ class Replay:
             return None
         try:
             exact = noisy[0] if node.target is torch.ops.aten.view.dtype else run(0, self._widen)
-        except RuntimeError:  # Not every operator exists in float64.
+        except (
+            RuntimeError,
+            TypeError,
+            ValueError,
+            AssertionError,
+        ):  # Not every operator exists in float64.
             exact = noisy[0]
         return [torch_internals.map_leaves(self._widen, exact), *noisy]
 
@@ -120,7 +125,8 @@ class Replay:
             reference, *samples = (value.reshape(seen.shape) for value in values)
             if expected := bounds.expectation(reference, samples):
                 sighting.excess = bounds.excess(seen, expected)
-                sighting.expected = expected if sighting.excess > 1 else None
+                if sighting.excess > 1:
+                    sighting.expected = bounds.with_margin(expected, sighting.excess)
         real = self._spread(seen.reshape(shape), node)
         if values and 0 not in values[1].stride():  # In place, for the sake of its views.
             for value, replacement in zip(values, real, strict=True):

@@ -96,8 +96,7 @@ def write(folder: Path, call: Call, wrong: Sighting | None = None) -> str:
     folder.mkdir(exist_ok=True)
     expected = {}
     if wrong is not None and wrong.expected is not None:
-        limits = bounds.with_margin(wrong.expected, wrong.excess or 1.0)
-        expected[wrong.buffer] = {**limits, "partial_sums": wrong.content.partial_sums}
+        expected[wrong.buffer] = {**wrong.expected, "partial_sums": wrong.content.partial_sums}
     data = {"names": call.buffers, "arguments": call.before, "homes": call.homes}
     path = folder / NAME
     torch.save({**data, "expected": expected}, path.with_suffix(".pt"))

@@ -29,20 +29,18 @@ def find_kernel(lab: Lab) -> KernelFindings:
             return _conclude(faults)
         if run.effect is not Effect.CURED:
             break
-    if lab.test(Trial(watch="graphs")).effect is Effect.FAILS:
-        note = "No kernel is at fault: the case also fails with Inductor's final graph run eagerly."
-        if lab.failure.status is Status.FAIL_TO_RUN:
-            return KernelFindings(notes=["No kernel was running when the error was raised."])
+    interpreted = lab.test(Trial(watch="graphs"))
+    if interpreted.effect is Effect.FAILS and interpreted.attempt.status is Status.FAIL_ACCURACY:
+        note = "No kernel is at fault: Inductor's final graph is wrong even when it is run eagerly."
         return KernelFindings(graph_is_wrong=True, notes=[note])
     if run.effect is not Effect.FAILS:
-        return KernelFindings(
-            notes=[f"Kernel not found: with its kernels watched, the case {run.effect.value}."]
-        )
-    judged, calls = (
-        sum(counts) for counts in zip([0, 0], *run.journal.all("audited"), strict=True)
-    )
-    note = f"Kernel not found: {judged} of {calls} kernel calls could be judged, and were right."
-    return KernelFindings(notes=[note])
+        reason = f"with its kernels watched, the case {run.effect.value}"
+    elif run.attempt.status is not Status.FAIL_ACCURACY:
+        reason = "none was running when the case stopped"
+    else:
+        judged, calls = (sum(n) for n in zip([0, 0], *run.journal.all("audited"), strict=True))
+        reason = f"{judged} of {calls} kernel calls could be judged, and none of those was wrong"
+    return KernelFindings(notes=[f"Kernel not found: {reason}."])
 
 
 def _faults(lab: Lab, run: Run) -> list[Fault]:

@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,8 +19,6 @@ from pytest_e2e_accuracy.triage import torch_internals
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.model_map import ModelMap
 from pytest_e2e_accuracy.triage.repro.listing import make_listing
-
-_DROPOUT_OPERATORS = {"native_dropout", "bernoulli_", "bernoulli"}
 
 
 class Capture:
@@ -42,8 +39,7 @@ class Capture:
                 "input_gradients": steps[0].input_gradients,
                 "autocast": precision.autocast and str(precision.autocast),
                 "scale": steps[0].gradient_scale,
-                "draws": bool(subject.random_operators - _DROPOUT_OPERATORS),
-                "dropout": bool(subject.random_operators),
+                "draws": bool(subject.random_operators),
             },
         )
         with self._tolerating("the model's inputs"):
@@ -56,27 +52,29 @@ class Capture:
         """Returns a function that saves the inputs of one later call too."""
         self._graphs += 1
         name, device = f"graph-{self._graphs}", self._subject.device.type
-        path = cache(lambda call: self._journal.folder / f"{name}-call-{call}.pt")
 
         def save(values: Sequence[Any], call: int = 2) -> None:
-            if not path(call).exists():
+            if not (path := self._journal.folder / f"{name}-call-{call}.pt").exists():
                 with self._tolerating("a graph's inputs"):
-                    torch.save([plain(value) for value in values], path(call))
+                    torch.save([plain(value) for value in values], path)
 
-        with self._tolerating("a graph"):
-            graph = copy.deepcopy(graph)
-            # Eager and compiled dropout draw different masks.
-            plan_dropout(graph, live=False)
-            is_autocast = torch.is_autocast_enabled(device)
-            entry = {
-                "name": name,
-                "listing": asdict(make_listing(graph, self._model.stack)),
-                "training": torch.is_grad_enabled(),
-                "autocast": str(torch.get_autocast_dtype(device)) if is_autocast else None,
-            }
-            save(inputs, call=1)
-            self._journal.add("graph", entry)
-            self._journal.add("settings", self._changed_settings())
+        save(inputs, call=1)
+        self._journal.add("settings", self._changed_settings())
+        is_autocast = torch.is_autocast_enabled(device)
+        modes = {
+            "training": torch.is_grad_enabled(),
+            "autocast": str(torch.get_autocast_dtype(device)) if is_autocast else None,
+        }
+        # Inductor draws other numbers than eager. A vanishing dropout rate keeps its kernels as
+        # they are; eager's draws keep the masks, and serve for other random operators too.
+        for draws in dict.fromkeys((False, bool(self._subject.random_operators))):
+            with self._tolerating("a graph"):
+                variant = copy.deepcopy(graph)
+                plan_dropout(variant, live=draws)
+                listing = asdict(make_listing(variant, self._model.stack))
+                self._journal.add(
+                    "graph", {"name": name, "listing": listing, "draws": draws, **modes}
+                )
         return save
 
     def _changed_settings(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ FINAL_GRAPHS = "final-graphs.txt"
 _SAMPLES = 3
 _KEYS_KEPT = 3
 _LEAST_EXCESS = 1.5
+_BEYOND_ATOMICS = 4
+"""On a card, two eager runs differ by rounding even without any draw."""
 Data = dict[str, Any]
 
 
@@ -91,6 +93,8 @@ def _try(path: Path, case: Case, data: Data) -> str:
     torch.save(data, data_file)
     repro = _load(path).Repro()
     eager = repro.run(compiled=False)
+    if not torch._inductor.config.fallback_random and _depends_on_draws(repro, eager):
+        return ""  # It would differ from eager with or without a bug.
     expected = _expectations(repro, eager, case)
     torch.save(
         {**data, "expected": {k: bounds.with_margin(e, 4) for k, e in expected.items()}}, data_file
@@ -118,6 +122,12 @@ def _try(path: Path, case: Case, data: Data) -> str:
     return ", ".join(wrong)
 
 
+def _depends_on_draws(repro: Any, eager: Data) -> bool:
+    other = repro.run(compiled=False, seed=1)
+    limits = {key: bounds.expectation(value.cpu(), [value]) for key, value in eager.items()}
+    return any(bounds.excess(other.get(k), e) > _BEYOND_ATOMICS for k, e in limits.items() if e)
+
+
 def _expectations(repro: Any, eager: Data, case: Case) -> Data:
     reference = eager
     # Other draws, or none of some operator in float64, leave eager as the reference.
@@ -132,7 +142,7 @@ def _expectations(repro: Any, eager: Data, case: Case) -> Data:
         with random_rounding(PRECISIONS[case.dtype], seed):
             samples.append(repro.run(compiled=False))
     found = {
-        key: bounds.expectation(reference[key], [run[key] for run in samples if key in run])
+        key: bounds.expectation(reference[key].cpu(), [run[key] for run in samples if key in run])
         for key in eager
         if key in reference
     }

@@ -81,7 +81,8 @@ def make_listing(graph: fx.GraphModule, stack: Callable[[fx.Node], list[str]]) -
         if isinstance(example, torch.SymInt):
             listing.symbols[short.get(name, name)] = str(example)
         elif isinstance(example, torch.Tensor) and not example.is_nested:
-            sizes = [str(n) if isinstance(n, torch.SymInt) else None for n in example.shape]
+            shape: Any = example.shape
+            sizes = [str(n) if isinstance(n, torch.SymInt) else None for n in shape]
             if any(sizes):
                 listing.symbols[short.get(name, name)] = sizes
     for statements in _lines(code.src):

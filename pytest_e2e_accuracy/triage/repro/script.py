@@ -42,9 +42,6 @@ _LOAD_MODEL = """\
         inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
         model.to({device!r}, dtype or {dtype}).train(self.TRAINING)
         model.load_state_dict(data["weights"])
-        for module in model.modules():  # Eager and compiled dropout draw different masks.
-            if isinstance(module, torch.nn.Dropout) and module.p > 0:
-                module.p = 1e-30
 
         def like(example, saved):
             tensor = saved.to({device!r})
@@ -104,11 +101,11 @@ class Repro:
 
 {load}
 
-    def run(self, compiled, dtype=None):
+    def run(self, compiled, dtype=None, seed=0):
         function, calls, watched = self.load(self.data(), dtype)
         if compiled:
             function = torch.compile(function, backend=self.BACKEND)
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         with torch.set_grad_enabled(self.TRAINING):
             with {autocast}:
                 for inputs in calls:
@@ -201,9 +198,8 @@ def with_workaround(script: str, workaround: str) -> str:
 def _home(module: str) -> str | None:
     """The folder on the path that has the module. Nothing is imported to find it."""
     spec = importlib.util.find_spec(module.partition(".")[0])
-    if spec is None or not (places := spec.submodule_search_locations or [spec.origin]):
-        return None
-    return str(Path(next(iter(places)) or "").parent)
+    place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    return str(Path(place).parent) if place else None
 
 
 def _render(subject: str, load: str, conditions: Conditions, future: str = "") -> str:

@@ -62,7 +62,8 @@ class ReproSearch:
     def candidates(self) -> Iterator[Candidate]:
         """Best first. A graph that Dynamo captured wrongly cannot show Dynamo's fault."""
         if self.stage.name != "dynamo":
-            for graph in sorted(self.survey.all("graph"), key=lambda g: not self._own_lines(g)):
+            graphs = self.survey.all("graph")
+            for graph in sorted(graphs, key=lambda g: (not self._own_lines(g), g["draws"])):
                 yield from self._from_graph(graph)
         if candidate := self._from_model():
             yield candidate
@@ -91,7 +92,7 @@ class ReproSearch:
         shrunk = False
         for span in dict.fromkeys(spans):
             if candidate := self._try_lines(graph, *span):
-                smaller = []
+                smaller: list[Candidate] = []
                 if not shrunk and (self.fault is None or span[1] - span[0] > _SHORT_ENOUGH):
                     shrunk = True
                     with suppress(OutOfTimeError), self.lab.share(_SHARE_FOR_SHRINKING):
@@ -116,7 +117,7 @@ class ReproSearch:
     def _try_lines(self, graph: dict[str, Any], start: int, stop: int) -> Candidate | None:
         listing = Listing(**graph["listing"])
         conditions = replace(
-            self._conditions(), training=graph["training"], autocast=graph["autocast"]
+            self._conditions(graph["draws"]), training=graph["training"], autocast=graph["autocast"]
         )
         function = listing.function(start, stop)
         names, dynamic = listing.inputs(start, stop), listing.dynamic_axes(start, stop)
@@ -139,21 +140,22 @@ class ReproSearch:
         file = Path(case.source).resolve()
         file = file / f"{case.model}.py" if file.is_dir() else file
         if case.source and file.is_file():
-            with tokenize.open(file) as text:
-                source, needs, folders = text.read(), "", [str(file.parent)]
+            with tokenize.open(file) as opened:
+                source, needs, folders = opened.read(), "", [str(file.parent)]
         else:
             source, folders = _FROM_SUITE.format(case=case.to_json()), []
             needs = "pytest-e2e-accuracy and the suite's library, to build the model"
         gradients = model["training"] and model["input_gradients"]
-        bare = script.for_model(source, case.seed, model["dtype"], gradients, self._conditions())
+        conditions = self._conditions(model["draws"])
+        bare = script.for_model(source, case.seed, model["dtype"], gradients, conditions)
         text = script.with_imports(bare, self.user_modules, folders)
         arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
         path = self._try(jobs.try_model, text, arguments, "the model's source")
-        return path and Candidate(path, bare, needs)
+        return Candidate(path, bare, needs) if path else None
 
-    def _conditions(self) -> script.Conditions:
+    def _conditions(self, draws: bool) -> script.Conditions:
         model, settings = self.survey.last("model"), self.survey.last("settings", {})
-        if model["draws"]:
+        if draws:
             settings["fallback_random"] = True
         return script.Conditions(
             self.stage.backend,

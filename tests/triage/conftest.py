@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.isolation.limits import Limits
+from pytest_e2e_accuracy.isolation.machine import Machine
+from tests.triage.faults.backends import COUNTER
+
+HERE = Path(__file__).parent
+BUGS = HERE.parent / "compiler_bugs"
+BACKEND_OF_BUG = {
+    "attn_softmax_axis": "inductor",
+    "buffer_read_after_update_grad": "aot_eager",
+    "crash_tiled_tail_store": "inductor",
+    "func_grad_custom_backward": "aot_eager",
+}
+# So far above need that no result depends on how busy the machine is.
+BUDGET = 3600
+
+
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    """Runs a script as a user would. The runs share compiled kernels, which saves a cold start."""
+    folder = tmp_path_factory.mktemp("elsewhere")
+    variables = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+
+    def run(*words):
+        command = [sys.executable, *map(str, words)]
+        return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.fixture(scope="package")
+def triage(tmp_path_factory):
+    """Checks a case and triages its failure, in real child processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(COUNTER, str(tmp_path_factory.mktemp("counter") / "count"))
+        machine = Machine.attach(uuid.uuid4().hex, Limits(), owner=True)
+
+        def run(model, mode="inference", source=HERE / "models", budget=BUDGET, **settings):
+            builder = "pytest_e2e_accuracy.suites.python_file"
+            case = Case(
+                "s", model, mode=mode, source=str(source), builder=builder, device="cpu", **settings
+            )
+            folder = tmp_path_factory.mktemp("evidence")
+            attempt = machine.run(case, timeout=BUDGET, evidence=folder / "attempt")
+            assert attempt.status != "pass"
+            found = machine.triage(case, attempt, budget=budget, evidence=folder)
+            print((folder / "triage-log.txt").read_text(), found, sep="\n")
+            return found
+
+        yield run
+        machine.close()
+
+
+@pytest.fixture(scope="package")
+def triage_bug(triage, python):
+    done = python(
+        HERE / "plain_torch.py", *(f"{BUGS / n}.py:{b}" for n, b in BACKEND_OF_BUG.items())
+    )
+    assert done.returncode == 0, done.stderr
+
+    def run(name, mode):
+        if name not in done.stdout.split():
+            pytest.skip(f"this torch does not have the bug in {name}")
+        return triage(name, mode, BUGS, backend=BACKEND_OF_BUG[name])
+
+    return run

@@ -1,0 +1,104 @@
+"""The searches and readers, on cases that whole hunts are too dear for."""
+
+import math
+
+import pytest
+import torch
+
+from pytest_e2e_accuracy.triage import bounds
+from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
+from pytest_e2e_accuracy.triage.lab import Effect, signature, single_cures
+from pytest_e2e_accuracy.triage.model_map import common_ancestor
+from pytest_e2e_accuracy.triage.repro import script
+
+
+@pytest.mark.parametrize("guilty", [0, 1, 500, 998, 999])
+def test_bisection_takes_few_trials(guilty):
+    tried = set()
+
+    def effect(items):
+        tried.add(tuple(items))
+        return Effect.CURED if guilty in items else Effect.FAILS
+
+    assert next(single_cures(range(1000), effect)) == guilty
+    assert len(tried) <= 2 * math.ceil(math.log2(1000))
+
+
+def test_bisection_names_nothing_where_no_one_item_cures():
+    def effect(items):
+        return Effect.CURED if {2, 5} <= set(items) else Effect.FAILS
+
+    assert list(single_cures(range(8), effect)) == []
+
+
+def test_bisection_looks_past_an_item_that_cannot_be_turned_off():
+    def effect(items):
+        return Effect.UNKNOWN if 2 in items else Effect.CURED if 3 in items else Effect.FAILS
+
+    assert list(single_cures(range(8), effect)) == [3]
+
+
+def test_one_error_has_one_signature_under_any_backend():
+    wrapped = "BackendCompilerFailed: backend='a' raised:\nKeyError: buf12 in /tmp/x/y.py\n\nHint"
+    assert signature(wrapped) == signature("InductorError: KeyError: buf7 in /tmp/z.py")
+    assert signature(wrapped) != signature("InductorError: ValueError: buf7 in /tmp/z.py")
+
+
+def test_a_common_ancestor_is_made_of_whole_names():
+    assert common_ancestor(["encoder.layer.1.norm", "encoder.layer.10.norm"]) == "encoder.layer"
+    assert common_ancestor(["head", "header"]) == ""
+
+
+def test_limits_catch_one_element_and_nan_but_not_rounding_or_a_masks_value():
+    reference = torch.randn(500, 500, dtype=torch.float64, generator=torch.Generator())
+    reference[0, 0] = -1e30
+    expected = bounds.expectation(reference, [reference.half().float()])
+    assert bounds.excess(reference.float(), expected) < 1
+    for value in (reference[3, 4] + 0.1, math.nan):
+        wrong = reference.float()
+        wrong[3, 4] = value
+        assert bounds.excess(wrong, expected) > 1
+    assert bounds.excess(reference[1:].float(), expected) > 1
+
+
+TRITON = """\
+triton_per_fused_sum_0 = async_compile.triton('triton_per_fused_sum_0', '''
+@triton.jit
+def _helper(a, b):
+    return a + b
+
+@triton_heuristics.persistent_reduction(size_hints={'x': 8, 'r0_': 64})
+@triton.jit
+def triton_per_fused_sum_0(in_out_ptr0, in_ptr0, ws_ptr, xnumel, XBLOCK : tl.constexpr):
+    pass
+''', device_str='cuda')
+
+def call(args):
+    triton_per_fused_sum_0.run(buf1, arg0_1, workspace_0, 8, stream=stream0)
+    buf2 = workspace_0[0 : 64].view(8, 8).sum(dim=0)
+"""
+
+
+def test_triton_kernels_and_their_calls_are_read():
+    code = GeneratedCode(TRITON)
+    (kernel,) = code.kernels.values()
+    assert kernel.language == "triton"
+    assert [p.name for p in kernel.parameters if p.is_written] == ["in_out_ptr0", "ws_ptr"]
+    assert TRITON.startswith(kernel.definition)
+    assert kernel.definition.endswith("device_str='cuda')")
+    assert code.arguments == {13: ["buf1", "arg0_1", "workspace_0", "8"]}
+    assert code.workspaces == {"buf2": "workspace_0"}
+
+
+def test_a_users_file_and_names_cannot_break_out_of_the_script():
+    source = '"""Doc."""\nfrom __future__ import annotations\ndef build(): "{x}"\n'
+    source += 'if __name__ == "__main__":\n    launch()\n'
+    odd = 'it\'s\n{odd}"); launch(); ("'
+    conditions = script.Conditions(odd, "cpu", True, None, 1.0, {"cpp.cxx": odd}, guarded=True)
+    text = script.with_imports(
+        script.for_model(source, 0, "torch.float32", True, conditions), [], [odd]
+    )
+    code = compile(text, "repro.py", "exec")
+    assert "build" in code.co_names
+    assert "launch" not in code.co_names
+    assert odd in code.co_consts
