@@ -120,3 +120,16 @@ def test_distilgpt2_from_the_hub_knows_english():
     model = build("distilbert/distilgpt2", pretrained=True).module.eval()
     logits = model(**tokenizer("one, two, three, four,", return_tensors="pt")).logits
     assert tokenizer.decode(logits[0, -1].argmax()) == " five"
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem"), [(1, None), (3, None), (3, "multi_label_classification")]
+)
+def test_a_classifier_gets_its_kind_of_labels_and_keeps_its_config(tmp_path, labels, problem):
+    transformers.BertConfig(
+        architectures=["BertForSequenceClassification"], num_labels=labels, problem_type=problem
+    ).save_pretrained(tmp_path)
+    workload = build(tmp_path, size="tiny")
+    before = workload.module.config.to_dict()
+    assert workload.module(**workload.inputs).loss > 0
+    assert workload.module.config.to_dict() == before

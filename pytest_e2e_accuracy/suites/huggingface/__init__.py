@@ -112,6 +112,10 @@ def _adapt(config: Any, task: str, case: Case) -> None:
         for key, value in settings.items():
             if key in vars(part):
                 setattr(part, key, value)
+    # A classifier would store this in its first call, and so be compiled again for the second.
+    if "Classification" in task and config.problem_type is None:
+        is_regression = config.num_labels == 1
+        config.problem_type = "regression" if is_regression else "single_label_classification"
     if case.attention:
         config._attn_implementation = case.attention
     # Grouped products have no float64, and batched ones copy an expert's weights for each token.

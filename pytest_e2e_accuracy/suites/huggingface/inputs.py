@@ -131,8 +131,8 @@ def _labels(model: Any, shape: Shape) -> Batch:
         labels = torch.randint(config.num_labels, padding.shape).masked_fill(padding, IGNORED_LABEL)
     elif task.endswith("MultipleChoice"):
         labels = torch.randint(CHOICES, (shape.batch,))
-    elif "Classification" in task and config.num_labels == 1:
-        labels = torch.randn(shape.batch)
+    elif config.problem_type in ("regression", "multi_label_classification"):
+        labels = torch.rand(shape.batch, config.num_labels)
     elif "Classification" in task and "Frame" not in task:
         labels = torch.randint(config.num_labels, (shape.batch,))
     elif task.endswith("ForCTC"):
