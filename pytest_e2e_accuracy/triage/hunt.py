@@ -133,10 +133,7 @@ class _Hunt:
         base = Trial(backend=self.stage.backend, in_source=self.stage.name == "dynamo")
         search = ModuleSearch(self.lab, list(modules), base)
         try:
-            if self.kernels.suspects:
-                search.follow(self.kernels.suspects)
-            if search.found is None:
-                search.bisect()
+            search.run(self.kernels.suspects)
         finally:
             self._note(*search.notes)
             if search.found is not None:
@@ -152,7 +149,7 @@ class _Hunt:
             self._keep_graph("What Dynamo captured of the guilty module.", search.captured_lines())
         for candidate in search.candidates():
             if repro := delivery.deliver(self.lab, candidate.path, candidate.bare, self.evidence):
-                self._keep_repro(repro, candidate.needs)
+                self._keep_repro(repro)
                 if self.found.kernel is None:
                     self._keep_graph("The smallest graph that was seen to fail.", candidate.graph)
                 return
@@ -173,13 +170,11 @@ class _Hunt:
         else:
             self._note("Run alone in a fresh process, the kernel did not fail.")
 
-    def _keep_repro(self, repro: delivery.Delivered, needs: str = "") -> None:
+    def _keep_repro(self, repro: delivery.Delivered) -> None:
         self.repro_output = repro.output
         self._note(repro=str(repro.path))
-        if repro.needs_users_code:
-            needs = ", ".join(self._repro_search().user_modules) or "files beside the model's"
-        if needs:
-            self._note(f"The repro needs more than torch: {needs}.")
+        if needs := script.needs(repro.path.read_text(encoding="utf-8")):
+            self._note(f"The repro needs more than torch: {', '.join(needs)}.")
 
     def _keep_graph(self, title: str, text: str | None) -> None:
         if text:
@@ -197,7 +192,8 @@ class _Hunt:
         try:
             with lab.share(0.85):
                 setting = search.find()
-            self._note(*["No single pass or setting makes the difference."] * (setting is None))
+            if setting is None:
+                self._note("Setting not found: none that was tried cures the case by itself.")
         except OutOfTimeError:
             self._note("A setting: the search ran out of time.")
         if setting is not None:

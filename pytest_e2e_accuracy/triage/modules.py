@@ -21,16 +21,17 @@ class ModuleSearch:
     found: str | None = None
     notes: list[str] = field(default_factory=list)
 
-    def follow(self, suspects: Sequence[str]) -> None:
-        """Try the modules that a wrong kernel points to, and then those around the first."""
-        around = [path for path in reversed(self.paths) if is_within(suspects[0], path)]
-        for path in dict.fromkeys([*suspects, *around]):
-            if path and path in self.paths and self._exclude([path]) is Effect.CURED:
-                self.found = path
-                return
+    def run(self, suspects: Sequence[str]) -> None:
+        """`suspects` are where a wrong kernel points. They are tried first, then their parents."""
+        if suspects:
+            inner = suspects[-1] if is_within(suspects[0], suspects[-1]) else suspects[0]
+            around = [path for path in reversed(self.paths) if is_within(inner, path)]
+            known = (path for path in [*suspects, *around] if path and path in self.paths)
+            self.found = next((p for p in known if self._exclude([p]) is Effect.CURED), None)
+        if self.found not in suspects:
+            self._bisect(self.found or "")
 
-    def bisect(self) -> None:
-        current = ""
+    def _bisect(self, current: str) -> None:
         while (child := self._guilty_child(current)) is not None:
             self.found = current = child
         # That the model itself is guilty is only a finding if its parts could be tried.

@@ -113,12 +113,13 @@ class _ProbeCompiler(Compiler):
         trial, self._call = self.trial, 0
         self._model.learn(module)
         exec(trial.prelude, {"model": module})
-        backend: backends.Backend = self._dynamo_backend
-        if trial.excluded and trial.in_source:
+        backend = self._dynamo_backend
+        if trial.excluded and not trial.in_source:
+            cutting = exclusion.cutting(self._model, trial.excluded, backend, apart=trial.apart)
+            compiled: Callable[..., Any] = torch.compile(module, backend=cutting)
+        else:
             exclusion.hide_from_dynamo(module, trial.excluded, backend if trial.apart else None)
-        elif trial.excluded:
-            backend = exclusion.cutting(self._model, trial.excluded, backend, apart=trial.apart)
-        compiled = torch.compile(module, backend=backend)
+            compiled = super().compile(module)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self._call += 1

@@ -9,7 +9,7 @@ import torch
 from pytest_e2e_accuracy.triage import bounds
 from pytest_e2e_accuracy.triage.kernels.recording import GUARD_BYTE, GUARD_BYTES, Call
 from pytest_e2e_accuracy.triage.kernels.replay import Sighting
-from pytest_e2e_accuracy.triage.repro.script import PREAMBLE, STARTED, WRONG
+from pytest_e2e_accuracy.triage.repro.template import PREAMBLE, STARTED, WRONG
 
 NAME = "kernel_repro.py"
 _CPP_LAUNCH = "    kernel(*arguments)"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.triage.lab import Lab, signature
-from pytest_e2e_accuracy.triage.repro import jobs, script
+from pytest_e2e_accuracy.triage.repro import jobs, script, template
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,6 @@ class Delivered:
     path: Path
     output: str
     """What it printed as it failed."""
-    needs_users_code: bool
 
 
 def deliver(lab: Lab, source: Path, bare: str, evidence: Path) -> Delivered | None:
@@ -27,7 +26,7 @@ def deliver(lab: Lab, source: Path, bare: str, evidence: Path) -> Delivered | No
             shutil.move(source.with_suffix(".pt"), evidence / source.with_suffix(".pt").name)
             shutil.move(source, evidence / source.name)
             output = output.replace(str(source), source.name)
-            return Delivered(evidence / source.name, output, needs_users_code=text != bare)
+            return Delivered(evidence / source.name, output)
     return None
 
 
@@ -50,13 +49,13 @@ def _failure(lab: Lab, path: Path) -> str | None:
 
 
 def _shows_failure(lab: Lab, code: int, output: str) -> bool:
-    _, started, rest = output.partition(script.STARTED)
+    _, started, rest = output.partition(template.STARTED)
     if not started or code == 0:
         return False
     if lab.failure.status is Status.FAIL_TO_RUN:
         wanted = signature(lab.failure.message).partition(": ")
         return any((wanted[2] or wanted[0])[:40] in signature(line) for line in rest.splitlines())
-    return code < 0 or f"\n{script.WRONG}" in rest
+    return code < 0 or f"\n{template.WRONG}" in rest
 
 
 def _run(lab: Lab, path: Path) -> tuple[int, str]:

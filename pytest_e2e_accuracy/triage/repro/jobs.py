@@ -20,7 +20,7 @@ from pytest_e2e_accuracy.check.step import seed_everything
 from pytest_e2e_accuracy.check.torch_internals import set_compile_threads
 from pytest_e2e_accuracy.host import Host
 from pytest_e2e_accuracy.triage import bounds, torch_internals
-from pytest_e2e_accuracy.triage.repro import script
+from pytest_e2e_accuracy.triage.repro import template
 from pytest_e2e_accuracy.triage.repro.capture import plain
 from pytest_e2e_accuracy.triage.repro.listing import Listing
 
@@ -104,7 +104,7 @@ def _try(path: Path, case: Case, data: Data) -> str:
         with path.with_name(FINAL_GRAPHS).open("a", encoding="utf-8") as file:
             file.write(lowering.module.code.strip() + "\n\n")
 
-    print(script.STARTED, flush=True)
+    print(template.STARTED, flush=True)
     with torch_internals.watch_generated_modules(keep_graph):
         try:
             compiled = repro.run(compiled=True)

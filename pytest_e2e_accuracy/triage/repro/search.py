@@ -14,7 +14,7 @@ from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.kernels.blame import Fault
 from pytest_e2e_accuracy.triage.lab import Lab, OutOfTimeError, signature
 from pytest_e2e_accuracy.triage.model_map import is_within
-from pytest_e2e_accuracy.triage.repro import jobs, script
+from pytest_e2e_accuracy.triage.repro import jobs, script, template
 from pytest_e2e_accuracy.triage.repro.listing import Listing
 from pytest_e2e_accuracy.triage.stages import Stage
 
@@ -39,9 +39,7 @@ class Candidate:
 
     path: Path
     bare: str
-    """Its text without the user's imports."""
-    needs: str = ""
-    """What it needs besides torch even then."""
+    """Its text without the user's `--e2e-import` modules."""
     graph: str | None = None
 
 
@@ -56,8 +54,12 @@ class ReproSearch:
 
     @property
     def user_modules(self) -> list[str]:
-        package, is_callable, _ = self.stage.backend.partition(":")
-        return [*self.lab.case.imports, *([package] if is_callable else [])]
+        return [*self.lab.case.imports, *self._backend_module]
+
+    @property
+    def _backend_module(self) -> list[str]:
+        module, is_callable, _ = self.stage.backend.partition(":")
+        return [module] if is_callable else []
 
     def candidates(self) -> Iterator[Candidate]:
         """Best first. A graph that Dynamo captured wrongly cannot show Dynamo's fault."""
@@ -133,7 +135,7 @@ class ReproSearch:
         final = path.with_name(jobs.FINAL_GRAPHS)
         if final.exists():
             function += "\n\n\n# The same after Inductor's passes:\n\n" + final.read_text("utf-8")
-        return Candidate(path, bare, graph=function)
+        return Candidate(path, script.with_imports(bare, self._backend_module), function)
 
     def _from_model(self) -> Candidate | None:
         case, model = self.lab.case, self.survey.last("model")
@@ -141,17 +143,16 @@ class ReproSearch:
         file = file / f"{case.model}.py" if file.is_dir() else file
         if case.source and file.is_file():
             with tokenize.open(file) as opened:
-                source, needs, folders = opened.read(), "", [str(file.parent)]
+                source, folders = opened.read(), [str(file.parent)]
         else:
             source, folders = _FROM_SUITE.format(case=case.to_json()), []
-            needs = "pytest-e2e-accuracy and the suite's library, to build the model"
         gradients = model["training"] and model["input_gradients"]
         conditions = self._conditions(model["draws"])
         bare = script.for_model(source, case.seed, model["dtype"], gradients, conditions)
         text = script.with_imports(bare, self.user_modules, folders)
         arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
         path = self._try(jobs.try_model, text, arguments, "the model's source")
-        return Candidate(path, bare, needs) if path else None
+        return Candidate(path, script.with_imports(bare, self._backend_module)) if path else None
 
     def _conditions(self, draws: bool) -> script.Conditions:
         model, settings = self.survey.last("model"), self.survey.last("settings", {})
@@ -171,7 +172,7 @@ class ReproSearch:
         self, job: Callable[..., str], text: str, arguments: dict[str, Any], label: str
     ) -> Path | None:
         lab = self.lab
-        path = lab.new_folder() / script.NAME
+        path = lab.new_folder() / template.NAME
         path.write_text(text, encoding="utf-8")
         common = {"case": lab.case.to_json(), "memory": lab.memory, "path": str(path)}
         for _ in range(lab.runs_for_a_cure):
@@ -179,7 +180,7 @@ class ReproSearch:
             if lab.failure.status is Status.FAIL_TO_RUN:
                 fails = signature(ending.error) == signature(lab.failure.message)
             else:
-                died = ending.signal is not None and script.STARTED in ending.output_tail
+                died = ending.signal is not None and template.STARTED in ending.output_tail
                 fails = bool(ending.value) or died
             outcome = ending.value or "right" if ending.returned else ending.cause
             print(f"[{lab.elapsed:4.0f} s] {label}: {outcome[:300]}")
