@@ -35,7 +35,7 @@ class Target:
         self._reference = _as_matrix(reference)
         self.fill = _fill_positions(self._reference)
         """Where the reference holds a mask's value, which would swamp every norm."""
-        self.size = self.distance(torch.zeros((), dtype=reference.dtype).expand(reference.shape))
+        self.size = self.distance(reference.new_zeros(()).expand(reference.shape))
 
     def distance(self, value: Tensor, other: Tensor | None = None) -> Distance:
         """From `value` to the reference, or to `other`."""
@@ -107,7 +107,7 @@ def _fill_positions(reference: Tensor) -> Tensor | None:
     """Infinities, and a repeated negative value that dwarfs the rest, such as -1e9."""
     if reference.numel() == 0:
         return None
-    lowest, highest = (float(extreme) for extreme in torch.aminmax(reference))
+    lowest, highest = torch.stack(torch.aminmax(reference)).tolist()
     if math.isinf(lowest) or math.isinf(highest):
         fill = reference.isinf()
     elif lowest < 0 and -lowest > _FILL_GAP * abs(highest):

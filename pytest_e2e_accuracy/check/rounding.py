@@ -52,6 +52,8 @@ class _RandomRounding(OperatorMode):
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _computes(operator) or not any(isinstance(a, Tensor | list | tuple) for a in args):
             return operator(*args, **kwargs)
+        if operator is torch.ops.aten._softmax_backward_data.default:
+            return self._softmax_backward(*args)
         if is_mutating(operator):
             precise = self._precisely(operator, args, kwargs)
             result = operator(*args, **kwargs)
@@ -65,6 +67,31 @@ class _RandomRounding(OperatorMode):
             if self._is_rounded(output):
                 self._round_into(output, exact)
         return result
+
+    def _softmax_backward(
+        self, gradient: Tensor, weights: Tensor, dim: int, input_dtype: torch.dtype
+    ) -> Tensor:
+        """Fused attention takes each row's sum from its rounded output, in the compute dtype.
+
+        That one error is shared by the whole row, and so does not average out. In deep layers,
+        whose keys are all alike, it is most of the error of the query's and key's gradients.
+        """
+        gradient, weights = gradient.to(self._wide), weights.to(self._wide)
+        row_sums = (gradient * weights).sum(dim, keepdim=True)
+        exact = (gradient - row_sums.addcmul(row_sums, self._noise(row_sums))).mul_(weights)
+        result = exact.to(input_dtype, copy=True)
+        if self._is_rounded(result):
+            self._round_into(result, exact)
+        return result
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+    def _noise(self, like: Tensor) -> Tensor:
+        generator = self._generator(like.device)
+        return torch.empty_like(like).uniform_(-self._reach, self._reach, generator=generator)
 
     def _is_rounded(self, value: object) -> bool:
         return (
@@ -95,13 +122,10 @@ class _RandomRounding(OperatorMode):
         if any(s == 0 and n > 1 for s, n in zip(output.stride(), output.shape, strict=True)):
             return  # Expanded, so not writable.
         value = output.to(self._wide) if exact is None else exact
-        if output.device not in self._generators:
-            self._generators[output.device] = torch.Generator(output.device).manual_seed(self._seed)
-        generator = self._generators[output.device]
-        noise = torch.empty_like(value).uniform_(-self._reach, self._reach, generator=generator)
-        noise.mul_(value)
+        noise = self._noise(value).mul_(value)
         if self._narrow == torch.float32:
             # Here running sums are no wider than results, so their error is rounding too.
+            generator = self._generator(value.device)
             spread = torch.empty_like(value).normal_(0, AMPLIFICATION, generator=generator)
             noise.addcmul_(spread, output - value)
         noisy = noise.add_(value).to(self._narrow)

@@ -45,7 +45,7 @@ def plan_case(
     if case.size != "auto":
         choices = [(case.size, reference_device)]
     elif device == CPU:
-        choices = [("tiny", reference_device)]
+        choices = [("full" if case.pretrained else "tiny", reference_device)]
     else:
         choices = [("full", reference_device), ("shallow", reference_device)]
         choices += [("shallow", CPU)] if case.reference_device == "auto" else []

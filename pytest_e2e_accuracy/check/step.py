@@ -18,6 +18,8 @@ from pytest_e2e_accuracy.check.precision import Precision
 from pytest_e2e_accuracy.check.tensors import convert, map_tensors, named_tensors, named_values
 from pytest_e2e_accuracy.suites.workload import Inputs
 
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Observed(NamedTuple):
     kind: str
@@ -55,12 +57,13 @@ class Instance:
     """A private copy of the model, on a device and in a precision."""
 
     module: nn.Module
-    original: nn.Module
-    """What `module` was copied from, to tell which parameters a call has changed."""
     device: torch.device
     precision: Precision
     forward: Callable[..., Any] | None = None
     """Stands in for `module`, as its compiled form does."""
+
+    def __post_init__(self) -> None:
+        self._initial_fingerprints = _fingerprints(self.module)
 
     def run(
         self,
@@ -109,14 +112,26 @@ class Instance:
                 yield f"{key}.grad", "gradient", leaf.grad
         for key, buffer in self.module.named_buffers():
             yield key, "buffer", buffer
-        for kind, before, after in (
-            ("input", named_tensors(step.inputs, "input"), named_tensors(inputs, "input")),
-            ("parameter", self.original.named_parameters(), self.module.named_parameters()),
-        ):
-            originals = dict(before)
-            for key, tensor in after:
-                if key not in originals or not unchanged(tensor, originals[key]):
-                    yield key, kind, tensor
+        originals = dict(named_tensors(step.inputs, "input"))
+        for key, tensor in named_tensors(inputs, "input"):
+            if key not in originals or not unchanged(tensor, originals[key]):
+                yield key, "input", tensor
+        fingerprints = _fingerprints(self.module)
+        for key, parameter in self.module.named_parameters():
+            if fingerprints[key] != self._initial_fingerprints.get(key):
+                yield key, "parameter", parameter
+
+
+def _fingerprints(module: nn.Module) -> dict[str, int]:
+    """The sum of each parameter's bits: tells a change without a second copy of the weights."""
+    sums = {}
+    for name, parameter in module.named_parameters():
+        value = _dense(parameter.detach())
+        value = torch.view_as_real(value) if value.is_complex() else value
+        sums[name] = value.view(_INTEGER_OF_SIZE[value.itemsize]).sum()
+    # One transfer, since each waits for its turn on a shared card.
+    totals = torch.stack(list(sums.values())).tolist() if sums else []
+    return dict(zip(sums, totals, strict=True))
 
 
 def seed_everything(seed: int) -> None:

@@ -66,9 +66,7 @@ class Subject:
         self, precision: Precision | None = None, device: torch.device | None = None
     ) -> Instance:
         precision, device = precision or self.precision, device or self.device
-        return Instance(
-            copy_module(self.module, device, precision.storage), self.module, device, precision
-        )
+        return Instance(copy_module(self.module, device, precision.storage), device, precision)
 
     def rehearse(self) -> None:
         """Run eagerly, before any compiler can be blamed, and fit the steps to the model."""

@@ -70,7 +70,9 @@ def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> 
         result = torch.empty_strided(source.shape, source.stride(), dtype=dtype, device=device)
         result.copy_(source)
     else:
-        result = source.to(device, dtype, copy=True)
+        # Converting on the card is far quicker, and one call to `to` would do it on the CPU.
+        on_card = source if device.type == "cpu" else source.to(device)
+        result = on_card.to(dtype, copy=on_card is source and source.device.type == device.type).to(device)
     vars(result).update({k: v for k, v in vars(tensor).items() if k.startswith("_dynamo")})
     return result
 

@@ -19,7 +19,7 @@ LOOSE_UNITS = 8.0
 """Eager is no yardstick for a key where its error is above this."""
 COARSEST_BOUND = 0.5
 """A bound above this share of the key itself checks nothing."""
-SHARED_FAULT_FACTOR = 2.0
+SHARED_FAULT_FACTORS = Distance(tensor=2.0, scale=4.0, row=4.0, column=4.0, element=4.0)
 """Up to this many times a poor eager's error, the compiler cannot be told from eager's kernels."""
 _CANCELS = "cancels to zero"
 
@@ -75,8 +75,10 @@ class Rule:
         if loose and math.isfinite(eager.tensor):
             usable = cancels or eager.tensor <= COARSEST_BOUND * evidence.size.tensor
             if resolves and usable and evidence.from_eager and _within(evidence.from_eager, bound):
-                return conclude(Verdict.PASS, "has eager's own error")
-            shared = _times(SHARED_FAULT_FACTOR * self.tolerance, _steadied(eager))
+                reach = Distance(*map(sum, zip(bound, eager, strict=True)))
+                return self._finding(evidence, Verdict.PASS, reach, "has eager's own error")
+            factors = zip(SHARED_FAULT_FACTORS, _steadied(eager), strict=True)
+            shared = Distance(*(self.tolerance * factor * error for factor, error in factors))
             if _within(compiled, _larger(bound, shared)):
                 return conclude(Verdict.UNCHECKED, "eager is as far off")
         return conclude(Verdict.FAIL, "")

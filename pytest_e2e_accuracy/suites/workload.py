@@ -4,7 +4,7 @@ A suite is a module, named by `Case.builder`, with these functions:
 
     def build(case: Case) -> Workload
     def footprint(case: Case) -> Footprint    # optional
-    def validate(case: Case) -> None          # optional: raises InputError before any case runs
+    def validate(case: Case) -> None          # optional: may raise InputError before the run
 
 The first two get a case whose `size` and `device` are not `auto`, with torch already seeded. `build`
 returns float32 tensors on any device; the check casts and moves them, and sets the mode.

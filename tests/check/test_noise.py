@@ -104,8 +104,9 @@ def test_routing_that_rounding_decides_is_no_failure(seed):
 
 def test_a_scalar_that_eager_gets_right_by_luck_is_no_failure():
     def other_rounding(graph, example_inputs):
-        return lambda x, y: ((x.float() * y.float() + 2e-3 * torch.randn(200)).sum().to(x.dtype),)
+        return lambda x, y: ((x.float() * y.float() + 2e-3 * next(noises)).sum().to(x.dtype),)
 
+    noises = iter(torch.randn(40, 200))
     model, scalars = Model(lambda m, x, y: (x * y).sum()), []
     for x, y in torch.randn(20, 2, 200):
         y -= x * (x @ y - 1) / (x @ x)  # The terms cancel down to 1.
@@ -114,6 +115,22 @@ def test_a_scalar_that_eager_gets_right_by_luck_is_no_failure():
         )
     assert {scalar.verdict for scalar in scalars} == {"pass"}
     assert any(scalar.error > 4 * scalar.eager_error and scalar.second_look for scalar in scalars)
+
+
+def test_fused_attention_over_alike_keys_is_no_failure():
+    def attention(model, query, key, value):
+        return (query @ key.mT / 8).softmax(-1) @ value
+
+    def fusing(graph, example_inputs):
+        return lambda k, q, v: (nn.functional.scaled_dot_product_attention(q, k, v),)
+
+    # As in a deep layer: every token has nearly the same value, and most of the same key.
+    common, own = torch.randn(3, 1, 2, 1, 64), torch.randn(3, 1, 2, 256, 64)
+    query, key, value = common + own * torch.tensor([1, 0.2, 0.2]).view(3, 1, 1, 1, 1)
+    settings = {"dtype": "float16", "mode": "training", "backend": fusing}
+    gradient = finding(check(Model(attention), query, key, value, **settings), "input.0.grad")
+    assert gradient.verdict == "pass"
+    assert gradient.error > 2.5 * gradient.eager_error
 
 
 def test_a_poor_eager_does_not_excuse_a_fault():

@@ -116,6 +116,9 @@ def _adapt(config: Any, task: str, case: Case) -> None:
     if "Classification" in task and config.problem_type is None:
         is_regression = config.num_labels == 1
         config.problem_type = "regression" if is_regression else "single_label_classification"
+    # Left unset, the first call sets it, and the second is then compiled again.
+    if task.endswith("Classification") and config.num_labels > 1 and not config.problem_type:
+        config.problem_type = "single_label_classification"
     if case.attention:
         config._attn_implementation = case.attention
     # Grouped products have no float64, and batched ones copy an expert's weights for each token.

@@ -10,8 +10,6 @@ from pytest_e2e_accuracy.suites.huggingface.layers import fewer_layers
 from pytest_e2e_accuracy.suites.huggingface.tables import Values, row, size_of, table, values_of
 
 INIT_KEYS = ("initializer_range", "init_std")
-TINY_GAINS = (0.5, 1.0)
-"""Below this range a branch hardly reaches the output; above it, softmax saturates."""
 TINY_PATCH, TINY_PATCHES_PER_SIDE = 6, 5
 TINY_STAGED_IMAGE = 96
 """Five halvings leave 3 by 3: enough for batch norm to have statistics."""
@@ -34,7 +32,7 @@ def _shrink(config: Any, size: str, new_tokens: Mapping[int, int]) -> Any:
     if size == "tiny":
         changes |= _narrower(real | changes) | _renumbered(real, new_tokens)
         changes |= _smaller_image(real) | _even_rotary(real) | family.get("tiny", {})
-        changes |= _same_gain(real, real | changes)
+        changes |= _unit_gain(real, real | changes)
     changes |= {k: _shrink(v, size, new_tokens) for k, v in configs.nested(config).items()}
     values = _chosen(config, real) | changes
     return type(config)(**{k: v for k, v in values.items() if k not in DERIVED_FROM_DEPTH})
@@ -108,12 +106,11 @@ def _even_rotary(real: Values) -> Values:
     return changes
 
 
-def _same_gain(real: Values, tiny: Values) -> Values:
-    """A fixed deviation of the weights would leave narrow layers with almost no effect."""
+def _unit_gain(real: Values, tiny: Values) -> Values:
+    """With less, a fault in one branch drowns in rounding; with more, softmax saturates."""
     real_width, tiny_width = size_of("width", real), size_of("width", tiny)
-    lowest, highest = TINY_GAINS
     return {
-        key: min(max(real[key] * real_width**0.5, lowest), highest) / tiny_width**0.5
+        key: tiny_width**-0.5
         for key in INIT_KEYS
         if isinstance(real.get(key), float) and real_width != tiny_width
     }
