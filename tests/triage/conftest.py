@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.limits import Limits
 from pytest_e2e_accuracy.isolation.machine import Machine
+from tests.triage.cases import case_of
 from tests.triage.faults.backends import COUNTER
 
 HERE = Path(__file__).parent
@@ -43,11 +43,7 @@ def triage(tmp_path_factory):
         patch.setenv(COUNTER, str(tmp_path_factory.mktemp("counter") / "count"))
         machine = Machine.attach(uuid.uuid4().hex, Limits(), owner=True)
 
-        def run(model, mode="inference", source=HERE / "models", budget=BUDGET, **settings):
-            builder = "pytest_e2e_accuracy.suites.python_file"
-            case = Case(
-                "s", model, mode=mode, source=str(source), builder=builder, device="cpu", **settings
-            )
+        def run(case, budget=BUDGET):
             folder = tmp_path_factory.mktemp("evidence")
             attempt = machine.run(case, timeout=BUDGET, evidence=folder / "attempt")
             assert attempt.status != "pass"
@@ -60,7 +56,8 @@ def triage(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def triage_bug(triage, python):
+def bug(python):
+    """The case of a real bug, once plain torch is seen to have it."""
     done = python(
         HERE / "plain_torch.py", *(f"{BUGS / n}.py:{b}" for n, b in BACKEND_OF_BUG.items())
     )
@@ -69,6 +66,6 @@ def triage_bug(triage, python):
     def run(name, mode):
         if name not in done.stdout.split():
             pytest.skip(f"this torch does not have the bug in {name}")
-        return triage(name, mode, BUGS, backend=BACKEND_OF_BUG[name])
+        return case_of(name, mode, BUGS, backend=BACKEND_OF_BUG[name])
 
     return run

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.triage.cases import case_of
+
 FAULTS = "tests.triage.faults"
 
 
@@ -19,7 +21,7 @@ def imported(path):
 
 @pytest.fixture(scope="module")
 def layer_norm(triage):
-    return triage("normed", "training", imports=(f"{FAULTS}.layer_norm_tail",))
+    return triage(case_of("normed", "training", imports=(f"{FAULTS}.layer_norm_tail",)))
 
 
 def test_a_wrong_reduction_is_traced_to_its_kernel_and_module(layer_norm):
@@ -63,7 +65,7 @@ def test_the_bug_report_has_the_findings_the_script_and_the_environment(layer_no
 
 
 def test_a_users_backend_is_bisected_down_to_one_layer_of_many(triage):
-    found = triage("blocks", backend=f"{FAULTS}.backends:swaps")
+    found = triage(case_of("blocks", backend=f"{FAULTS}.backends:swaps"))
     assert (found.stage, found.module) == (f"{FAULTS}.backends:swaps", "layers.9.activation")
     assert "get_submodule('layers.9.activation')" in found.workaround
     log = Path(found.bug_report).with_name("triage-log.txt").read_text()
@@ -73,7 +75,7 @@ def test_a_users_backend_is_bisected_down_to_one_layer_of_many(triage):
 
 
 def test_an_error_in_the_backend_is_triaged_and_its_message_stays_text(triage):
-    found = triage("blocks", backend=f"{FAULTS}.backends:refuses")
+    found = triage(case_of("blocks", backend=f"{FAULTS}.backends:refuses"))
     assert (found.direction, found.module) == ("forward", "layers.9.activation")
     assert "NotImplementedError: no kernel for" in found.cause
     assert "0x7f12" not in found.cause
@@ -89,13 +91,13 @@ def test_an_error_in_the_backend_is_triaged_and_its_message_stays_text(triage):
 
 
 def test_an_intermittent_failure_is_not_taken_for_cured_by_luck(triage):
-    found = triage("silu", backend=f"{FAULTS}.backends:swaps_every_other_time")
+    found = triage(case_of("silu", backend=f"{FAULTS}.backends:swaps_every_other_time"))
     assert (found.repeats, found.failed_runs, found.runs) == ("sometimes", 5, 10)
     assert found.module == "2"
 
 
 def test_a_failure_in_eager_names_the_module_and_line(triage):
-    found = triage("overflows")
+    found = triage(case_of("overflows"))
     assert (found.stage, found.module, found.module_class) == ("eager", "1.0", "Masker")
     file, line = found.module_source.rsplit(":", 1)
     assert "masked_fill" in Path(file).read_text().splitlines()[int(line) - 1]
@@ -104,6 +106,6 @@ def test_a_failure_in_eager_names_the_module_and_line(triage):
 
 
 def test_without_time_nothing_is_claimed(triage):
-    found = triage("overflows", budget=0)
+    found = triage(case_of("overflows"), budget=0)
     assert (found.repeats, found.stage, found.module, found.repro) == (None, None, None, None)
     assert "ran out of time" in found.notes[0]

@@ -1,33 +1,53 @@
-"""Whole hunts for bugs that torch really has. The benchmark runs all six under Inductor."""
+"""Bugs that torch really has. Whole hunts under Inductor are dear, and left to the benchmark."""
 
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import pytest
 
-def test_a_fusion_pattern_is_named_with_a_workaround_and_the_smallest_graph(triage_bug):
-    found = triage_bug("attn_softmax_axis", "inference")
-    assert (found.stage, found.direction, found.module) == ("inductor", "forward", "attn")
-    assert found.setting.startswith("pattern _sfdp_pattern_")
-    assert found.cause == f"inductor: {found.setting}"
-    assert "With the workaround, the repro passes." in found.notes
-    assert found.kernel is None
-    assert any(note.startswith("No kernel is at fault") for note in found.notes)
-    before, after = Path(found.graph).read_text().split("after Inductor's passes")
-    assert "softmax" in before
-    assert "linear" not in before
-    assert "scaled_dot_product" in after
+from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.triage import switches
+from pytest_e2e_accuracy.triage.journal import Journal
+from pytest_e2e_accuracy.triage.probe import Trial, probe
 
 
-def test_a_crash_is_traced_to_the_kernel_that_writes_past_its_buffer(triage_bug):
-    found = triage_bug("crash_tiled_tail_store", "inference")
-    assert (found.stage, found.module) == ("inductor", "mixer")
-    assert found.kernel.startswith("cpp_fused")
-    assert any("writes past the end" in note for note in found.notes)
-    assert found.kernel_repro not in (None, found.repro)
-    assert "With the workaround, the repro passes." in found.notes
+@pytest.fixture
+def run_probe(tmp_path_factory):
+    def run(case, trial):
+        folder = tmp_path_factory.mktemp("probe")
+        attempt = probe(Host(), case.to_json(), asdict(trial), str(folder), call=1)
+        return attempt["status"], Journal(folder)
+
+    return run
 
 
-def test_the_layer_with_the_wrong_gradients_is_not_blamed(triage_bug):
-    found = triage_bug("buffer_read_after_update_grad", "training")
+def test_a_wrong_pattern_spoils_the_graph_and_can_be_turned_off_by_name(bug, run_probe):
+    case = bug("attn_softmax_axis", "inference")
+    assert run_probe(case, Trial(watch="graphs"))[0] == "fail_accuracy"
+    status, journal = run_probe(case, Trial(watch="kernels"))
+    assert (status, journal.all("fault")) == ("fail_accuracy", [])
+    patterns = []
+    for _ in range(4):  # A twin takes over from the first.
+        trial = switches.transformations("pattern", patterns).turn_off(patterns)
+        status, journal = run_probe(case, replace(trial, watch="uses"))
+        if status == "pass":
+            break
+        patterns += [name for name in journal.all("pattern") if "sfdp" in name]
+    assert status == "pass"
+    assert patterns[0] == "_sfdp_pattern_1"
+
+
+def test_a_kernel_that_writes_past_its_buffer_is_caught_before_it_can_crash(bug, run_probe, python):
+    _, journal = run_probe(bug("crash_tiled_tail_store", "inference"), Trial(watch="kernels"))
+    (fault,) = journal.all("fault")
+    assert (fault["symptom"], fault["modules"][0]) == ("overran", "mixer")
+    done = python(fault["script"])
+    assert done.returncode == 1
+    assert f"wrote past the end of {fault['buffer']}" in done.stderr
+
+
+def test_the_layer_with_the_wrong_gradients_is_not_blamed(bug, triage):
+    found = triage(bug("buffer_read_after_update_grad", "training"))
     assert (found.stage, found.direction, found.module) == ("aot_autograd", "backward", "scaler")
     assert found.module_class == "RunningScale"
     file, line = found.module_source.rsplit(":", 1)
@@ -36,8 +56,8 @@ def test_the_layer_with_the_wrong_gradients_is_not_blamed(triage_bug):
     assert found.repro
 
 
-def test_a_dynamo_bug_gets_a_repro_with_the_users_source(triage_bug, python):
-    found = triage_bug("func_grad_custom_backward", "inference")
+def test_a_dynamo_bug_gets_a_repro_with_the_users_source(bug, triage, python):
+    found = triage(bug("func_grad_custom_backward", "inference"))
     assert (found.stage, found.module) == ("dynamo", "force")
     script = Path(found.repro).read_text()
     assert "class CappedSpring" in script
