@@ -32,7 +32,7 @@ Side = dict[str, Any]
 
 _CPU_MODELS = """AlbertForMaskedLM BartForCausalLM BertForMaskedLM DistilBertForQuestionAnswering
     DistillGPT2 ElectraForCausalLM OPTForCausalLM T5Small"""
-_GPU_MODELS = f"""{_CPU_MODELS} BlenderbotSmallForCausalLM DebertaForMaskedLM GoogleFnet
+_GPU_MODELS = f"""{_CPU_MODELS} BlenderbotSmallForCausalLM DebertaForMaskedLM TrOCRForCausalLM
     GPT2ForSequenceClassification LayoutLMForMaskedLM MBartForCausalLM PLBartForCausalLM
     RobertaForQuestionAnswering"""
 _CASE_SETS = {

@@ -16,9 +16,9 @@ from benchmarks.verdict.sweep import KeptYardsticks, Record
 from pytest_e2e_accuracy.case import DTYPES, Case
 from pytest_e2e_accuracy.check.backends import resolve_backend
 from pytest_e2e_accuracy.check.compiling import Compiler
-from pytest_e2e_accuracy.check.entry import steady_torch
 from pytest_e2e_accuracy.check.failures import failed_attempt
 from pytest_e2e_accuracy.check.judge import judge
+from pytest_e2e_accuracy.check.torch_state import true_float32
 from pytest_e2e_accuracy.check.verdict import Rule
 from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.result import Attempt, Status
@@ -26,7 +26,7 @@ from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
 
 
 def measure(case: Case, seeds: int, raw: bool = False) -> list[Record]:
-    with steady_torch(), Compiler(resolve_backend(case.backend)).fresh() as compiler:
+    with true_float32(), Compiler(resolve_backend(case.backend)).fresh() as compiler:
         return [_judge(replace(case, seed=case.seed + n), compiler, raw) for n in range(seeds)]
 
 

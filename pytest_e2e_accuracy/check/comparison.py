@@ -46,7 +46,7 @@ def compare(
 
     if compiled is None or (eager is None and reference is None):
         if compiled is not None:
-            return wrong("unexpected: eager has none")
+            return wrong("unexpected: eager has none" + ("" if compiled.any() else "; all zero"))
         if eager is not None and reference is not None:
             return wrong("missing")
     if compiled is None or eager is None or reference is None:
@@ -66,6 +66,11 @@ def compare(
     if not target.same_fill(compiled, eager):
         return wrong("differs where eager is infinite or masked")
     evidence = Evidence(key, kind, target.size, target.distance(compiled), target.distance(eager))
+    if (
+        math.isinf(evidence.compiled.tensor)
+        and (eager.isfinite().cpu() > compiled.isfinite().cpu()).any()
+    ):
+        return wrong("NaN or infinity")
     return rule.first_look(evidence) or _FloatSuspect(evidence, target, compiled, eager, rule)
 
 

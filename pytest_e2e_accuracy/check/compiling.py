@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from pytest_e2e_accuracy.check.dropout_sites import make_rates_vanish, plan_drop
 from pytest_e2e_accuracy.check.inductor_draws import Recipe, read_recipes
 from pytest_e2e_accuracy.check.step import Observation, Observed
 from pytest_e2e_accuracy.check.subject import Subject
-from pytest_e2e_accuracy.check.tape import Recorder, ReplayError, Tape
+from pytest_e2e_accuracy.check.tape import MissingMaskError, Reading, Recorder, ReplayError, Tape
 
 # Inductor writes other C++ for one thread than for several. A fixed count gives the parallel
 # kernels that users get, and the same ones however busy the machine is.
@@ -91,6 +91,8 @@ class Compiler:
                 torch_internals.reset_compiler()
                 self._graphs_run.clear()
             else:
+                if not self._live_dropout:
+                    subject.notes.append("Dropout has a vanishing rate: its masks were not found.")
                 if self._eager_draws:
                     subject.notes.append("Compiled with fallback_random, to replay its draws.")
                 return compiled
@@ -120,11 +122,34 @@ class Compiler:
                 self._recorder = Recorder()
                 recorders.append(self._recorder)
                 observations.append(_on_host(instance.run(step, self._recorder)))
-        counts = {"graphs": len(self._graphs_run), **torch_internals.compilation_counts()}
+            counts = {"graphs": len(self._graphs_run), **torch_internals.compilation_counts()}
+            tapes = self._tapes(subject, recorders, observations[0])
         subject.attention["compiled"] = set().union(*(r.attention_kernels for r in recorders))
-        is_random = bool(subject.random_operators)
-        tapes = [r.tape(live=self._live_dropout) if is_random else Tape() for r in recorders]
         return CompiledRun(observations, tapes, counts)
+
+    def _tapes(self, subject: Subject, recorders: list[Recorder], first: Observation) -> list[Tape]:
+        def read(reading: Reading) -> list[Tape]:
+            return [r.tape(live=self._live_dropout, reading=reading) for r in recorders]
+
+        def mismatch(tapes: list[Tape]) -> float:
+            return _gap(first, subject.observe(0, tapes, "eager", subject.instance()))
+
+        if not subject.random_operators:
+            return [Tape() for _ in recorders]
+        try:
+            tapes = read("keeps high")
+        except MissingMaskError:
+            # A backend may draw where no operator shows it. If no seed matters, it draws nothing.
+            if recorders[0].operators or _gap(first, self._reseeded(subject)):
+                raise
+            return read("draws nothing")
+        is_ambiguous = any(tape.ambiguous for tape in tapes)
+        return min(tapes, read("keeps low"), key=mismatch) if is_ambiguous else tapes
+
+    def _reseeded(self, subject: Subject) -> Observation:
+        instance, self._recorder = subject.instance(), Recorder()
+        instance.forward = self.compile(instance.module)
+        return instance.run(replace(subject.steps[0], seed=subject.steps[0].seed + 500))
 
     def _capture(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         number = self._graphs_compiled = self._graphs_compiled + 1
@@ -149,6 +174,12 @@ class Compiler:
         if self.evidence is not None:
             self.evidence.mkdir(parents=True, exist_ok=True)
             (self.evidence / name).write_text(text, encoding="utf-8")
+
+
+def _gap(one: Observation, other: Observation) -> float:
+    pairs = ((a.value, other[k].value) for k, a in one.items() if a.kind == "output" and k in other)
+    differences = (a.double() - b.cpu().double() for a, b in pairs if a.shape == b.shape)
+    return sum(float(difference.nan_to_num().abs().sum()) for difference in differences)
 
 
 def _on_host(observation: Observation) -> Observation:

@@ -54,6 +54,7 @@ _VALUE_PRESERVING = {"to", "type", "type_as", "float", "half", "bfloat16", "cont
 @dataclass(frozen=True)
 class Site:
     shape: tuple[int, ...]
+    rate: float
     live: bool
 
 
@@ -90,8 +91,11 @@ def _plan(module: fx.GraphModule, live: bool) -> Iterator[Site]:
         elif is_active_dropout(node.target, node.args, node.kwargs):
             source = INPUT.get(node.args, node.kwargs)
             is_needed = node in used or INPLACE.get(node.args, node.kwargs)
-            site_is_live = live and is_needed and not _is_softmax(source)
-            yield Site(example_size(source.meta["example_value"].shape), site_is_live)
+            real_rate = RATE.get(node.args, node.kwargs)
+            is_fixed = isinstance(real_rate, float) and real_rate != VANISHING_RATE
+            site_is_live = live and is_needed and is_fixed and not _is_softmax(source)
+            shape = example_size(source.meta["example_value"].shape)
+            yield Site(shape, real_rate if is_fixed else VANISHING_RATE, site_is_live)
             rate = None if site_is_live else RATE
         if rate is not None:
             node.args, node.kwargs = rate.replaced(node.args, node.kwargs, VANISHING_RATE)

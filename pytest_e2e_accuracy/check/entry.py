@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
-import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import numpy
 import psutil
 import torch
 from torch import Tensor, nn
@@ -25,11 +22,12 @@ from pytest_e2e_accuracy.check.judge import Judgement, judge
 from pytest_e2e_accuracy.check.step import Observation, seed_everything
 from pytest_e2e_accuracy.check.subject import Subject
 from pytest_e2e_accuracy.check.tensors import named_tensors
+from pytest_e2e_accuracy.check.torch_state import restored_generators, true_float32
 from pytest_e2e_accuracy.check.verdict import Rule
 from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.host import Host
 from pytest_e2e_accuracy.result import Attempt, Status
-from pytest_e2e_accuracy.suites.workload import Footprint, Inputs, Workload
+from pytest_e2e_accuracy.suites.workload import Footprint, Inputs, Workload, as_inputs
 
 
 @dataclass
@@ -49,8 +47,7 @@ def check_case(case: Case, host: Host, inspection: Inspection | None = None) -> 
 
 
 def check_module(module: nn.Module, inputs: Inputs | Tensor, case: Case) -> Attempt:
-    workload = Workload(module, (inputs,) if isinstance(inputs, Tensor) else inputs)
-    return Check(case, Host(), workload=workload).attempt()
+    return Check(case, Host(), workload=Workload(module, as_inputs(inputs))).attempt()
 
 
 @dataclass
@@ -70,8 +67,10 @@ class Check:
 
     def attempt(self) -> Attempt:
         try:
-            with steady_torch():
-                attempt = self._run()
+            with restored_generators():
+                plan, subject = self._build()
+                with true_float32():
+                    attempt = self._run(plan, subject)
         except Exception as error:
             if self.inspection is not None:
                 self.inspection.error = error
@@ -82,8 +81,7 @@ class Check:
         backend = backends.resolve_backend(self.case.backend)
         return Compiler(backend, backends.parse_options(self.case.options), self.host.evidence)
 
-    def _run(self) -> Attempt:
-        plan, subject = self._build()
+    def _run(self, plan: sizing.Plan, subject: Subject) -> Attempt:
         with self._timed("eager"):
             subject.rehearse()
         with self._timed("compiled"), self.compiler().fresh() as compiler:
@@ -179,25 +177,6 @@ class Check:
             dropout=next((r for r in ("live", "vanishing") if subject.dropouts[r]), "none"),
             attention={r: sorted(k) for r, k in subject.attention.items() if r != "rounded"},
         )
-
-
-@contextmanager
-def steady_torch() -> Iterator[None]:
-    """Turns TF32 off, and afterwards restores it and the generators that the check seeds."""
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn, torch.backends.mkldnn]
-    previous = [switch.allow_tf32 for switch in switches]
-    enabled = [switch for switch, was_on in zip(switches, previous, strict=True) if was_on]
-    for switch in enabled:
-        switch.allow_tf32 = False
-    try:
-        yield
-    finally:
-        for switch in enabled:
-            switch.allow_tf32 = True
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def _fill(

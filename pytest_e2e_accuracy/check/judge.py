@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pytest_e2e_accuracy.check.comparison import REFERENCE_NOT_FINITE, Suspect, compare
 from pytest_e2e_accuracy.check.step import Observation, unchanged
-from pytest_e2e_accuracy.check.verdict import Rule
+from pytest_e2e_accuracy.check.verdict import BOTH_NOT_FINITE, Rule
 from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.result import Finding, Status, Verdict
 
@@ -40,8 +40,9 @@ class Judgement:
         if self.keys(Verdict.FAIL):
             return Status.FAIL_ACCURACY, ""
         unchecked = self.keys(Verdict.UNCHECKED)
-        if not_finite := [k for k in unchecked if self.findings[k].note == REFERENCE_NOT_FINITE]:
-            return Status.INCONCLUSIVE, f"{REFERENCE_NOT_FINITE} in {_some(not_finite)}"
+        for cause in (REFERENCE_NOT_FINITE, BOTH_NOT_FINITE):
+            if keys := [key for key in unchecked if self.findings[key].note == cause]:
+                return Status.INCONCLUSIVE, f"{cause}: {_some(keys)}"
         if not self.computed:
             return Status.INCONCLUSIVE, "the model returns and changes nothing that can be checked"
         if 2 * len(unchecked) > len(self.computed):
@@ -76,13 +77,22 @@ def _first_look(
     kinds = {key: seen.kind for run in (eager, reference, compiled) for key, seen in run.items()}
     buffers = dict(runs.subject.module.named_buffers())
     failed_before = set(judgement.keys(Verdict.FAIL))
-    outcomes = {}
+    outcomes: dict[str, Finding | Suspect] = {}
     for key, kind in kinds.items():
-        if key not in failed_before:
-            ours, theirs, exact = (runs.value(run, key) for run in (compiled, eager, reference))
-            outcomes[key] = compare(key, kind, ours, theirs, exact, rule)
-            if key not in buffers or exact is None or not unchanged(exact, buffers[key]):
-                judgement.computed.add(key)
+        if key in failed_before:
+            continue
+        values = ours, theirs, exact = [
+            runs.value(run, key) for run in (compiled, eager, reference)
+        ]
+        changed = [
+            key not in buffers or v is None or not unchanged(v, buffers[key]) for v in values
+        ]
+        if not any(changed):  # Not measured, since a constant may well be infinite.
+            outcomes[key] = Finding(key, kind, Verdict.PASS, 0.0, 0.0, 0.0, 0.0, note="unchanged")
+            continue
+        outcomes[key] = compare(key, kind, ours, theirs, exact, rule)
+        if exact is None or exact.numel():
+            judgement.computed.add(key)
     return outcomes
 
 

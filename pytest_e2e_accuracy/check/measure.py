@@ -64,7 +64,8 @@ class Target:
         ours, theirs = (
             _as_matrix(t)[self.fill.to(t.device)].cpu().double() for t in (compiled, eager)
         )
-        lowest = torch.finfo(torch.float16).min / 2
+        # In half precision, the lowest value plus a score may or may not round to infinity.
+        lowest = torch.finfo(eager.dtype).min / 2 if eager.itemsize == 2 else -math.inf
         return bool(
             (torch.isclose(ours, theirs, rtol=0.02) | ((ours < lowest) & (theirs < lowest))).all()
         )

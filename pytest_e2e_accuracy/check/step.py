@@ -14,8 +14,9 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from pytest_e2e_accuracy.check.copying import convert, copy_inputs
 from pytest_e2e_accuracy.check.precision import Precision
-from pytest_e2e_accuracy.check.tensors import convert, map_tensors, named_tensors, named_values
+from pytest_e2e_accuracy.check.tensors import map_tensors, named_tensors, named_values
 from pytest_e2e_accuracy.suites.workload import Inputs
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -74,11 +75,13 @@ class Instance:
         self.module.train(step.training)
         self.module.zero_grad(set_to_none=True)
         _cut_history(self.module)
-        leaves = map_tensors(lambda tensor: self._leaf(tensor, step), step.inputs)
-        # A model may change an input in place, which autograd forbids for a leaf.
-        inputs = map_tensors(_attached_copy, leaves)
+        leaves = copy_inputs(step.inputs, self.device, self.precision.storage)
+        for _, leaf in named_tensors(leaves) if step.training and step.input_gradients else ():
+            leaf.requires_grad_(leaf.is_floating_point())
         seed_everything(step.seed)
         with torch.set_grad_enabled(step.training):
+            # A model may change an input in place, which autograd forbids for a leaf.
+            inputs = map_tensors(_attached_copy, leaves)
             with self._autocast(), around_forward or nullcontext():
                 model = self.module if self.forward is None else self.forward
                 returned = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
@@ -92,11 +95,6 @@ class Instance:
             unique = f"{kind}:{key}" if key in observation else key
             observation[unique] = Observed(kind, _dense(tensor.detach()))
         return observation
-
-    def _leaf(self, tensor: Tensor, step: Step) -> Tensor:
-        leaf = convert(tensor, self.device, self.precision.storage)
-        wanted = step.training and step.input_gradients and leaf.is_floating_point()
-        return leaf.requires_grad_(wanted)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         dtype = self.precision.autocast

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections import Counter
@@ -11,14 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.check.copying import copy_inputs, copy_module
 from pytest_e2e_accuracy.check.devices import CPU
+from pytest_e2e_accuracy.check.fresh_inputs import fresh_inputs
 from pytest_e2e_accuracy.check.precision import PRECISIONS, Precision
 from pytest_e2e_accuracy.check.step import Instance, Observation, Step, unchanged
 from pytest_e2e_accuracy.check.tape import Player, Recorder, Tape
-from pytest_e2e_accuracy.check.tensors import convert, copy_module, map_tensors
 from pytest_e2e_accuracy.suites.workload import Workload
 
 _FLOAT16_FIRST_SCALE = 64.0
@@ -50,16 +52,16 @@ class Subject:
         precision = PRECISIONS[case.dtype]
         second = workload.second_inputs
         if second is None:
-            second = map_tensors(_other_values, workload.inputs)
+            second = fresh_inputs(workload.inputs)
         steps = [
             Step(
-                map_tensors(lambda tensor: convert(tensor, CPU, precision.storage), inputs),
+                copy_inputs(inputs, CPU, precision.storage),
                 case.training,
                 seed=case.seed * 1000 + index,
             )
             for index, inputs in enumerate((workload.inputs, second))
         ]
-        module = copy_module(workload.module, CPU, precision.storage)
+        module = copy_module(_materialised(workload), CPU, precision.storage)
         return cls(module, steps, precision, device, reference_device)
 
     def instance(
@@ -151,13 +153,11 @@ def _better_scale(scale: float, peak: float) -> float:
     return scale
 
 
-def _other_values(tensor: Tensor) -> Tensor:
-    """New values that stay where the old ones were valid: signs, ranges, masks and indices."""
-    other = convert(tensor, tensor.device, None)
-    if other.layout != torch.strided:
-        return other
-    if other.is_floating_point() and not torch.equal(other, other.round()):
-        return other.mul_(0.8125)
-    if other.ndim >= 2:
-        return other.copy_(other.roll(1, dims=0 if len(other) > 1 else -1))
-    return other
+def _materialised(workload: Workload) -> nn.Module:
+    """A lazy module gets its parameters in its first call."""
+    if not any(map(nn.parameter.is_lazy, workload.module.state_dict(keep_vars=True).values())):
+        return workload.module
+    module, inputs = copy.deepcopy((workload.module, workload.inputs))
+    with torch.no_grad():
+        module(**inputs) if isinstance(inputs, dict) else module(*inputs)
+    return module

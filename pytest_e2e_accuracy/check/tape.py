@@ -6,8 +6,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from math import prod
-from typing import Any
+from math import prod, sqrt
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from pytest_e2e_accuracy.check.inductor_draws import Recipe, is_seed_request
 from pytest_e2e_accuracy.check.torch_internals import OperatorMode, named_arguments, operator_name
 
 Shape = tuple[int, ...]
+Reading = Literal["keeps high", "keeps low", "draws nothing"]
+"""How a backend that draws no mask of its own kind does dropout."""
 _MASK_OPERATORS = ("native_dropout", "bernoulli", "bernoulli_")
 # A draw is exactly zero, and so dropped at any rate, once in 2**31.
 _FEW_ENOUGH_TO_TRUST = 100_000
@@ -28,12 +30,17 @@ class ReplayError(Exception):
     """The runs do not draw alike, so one's numbers cannot be given to another."""
 
 
+class MissingMaskError(ReplayError):
+    pass
+
+
 @dataclass(frozen=True)
 class Draw:
-    """With neither field, a dropout at the vanishing rate."""
+    """With no tensor, a dropout at the vanishing rate."""
 
     mask: Tensor | None = None
     values: Tensor | None = None
+    distribution: str = ""
 
 
 @dataclass
@@ -43,6 +50,8 @@ class Tape:
     draws: dict[Shape, list[Draw]] = field(default_factory=lambda: defaultdict(list))
     live: bool = True
     """False where every dropout has the vanishing rate."""
+    ambiguous: bool = False
+    """A mask was derived from uniform numbers, of which a backend may keep either end."""
     spoilt: bool = False
     """A dropout at the vanishing rate happened to drop an element."""
 
@@ -79,6 +88,10 @@ class _Watcher(OperatorMode):
 
     def on_draw(self, name: str, arguments: dict[str, Any], drawn: Tensor, result: Any) -> None:
         raise NotImplementedError
+
+
+def _distribution(name: str) -> str:
+    return name.removesuffix("_like")
 
 
 def _is_vanishing(name: str, arguments: dict[str, Any]) -> bool:
@@ -120,21 +133,19 @@ class Recorder(_Watcher):
         elif name in _MASK_OPERATORS:
             stretch.draws.append((tuple(drawn.shape), Draw(mask=drawn.bool().cpu().clone())))
         else:
-            stretch.draws.append((tuple(drawn.shape), Draw(values=drawn.cpu().clone())))
+            draw = Draw(values=drawn.cpu().clone(), distribution=_distribution(name))
+            stretch.draws.append((tuple(drawn.shape), draw))
 
-    def tape(self, *, live: bool) -> Tape:
+    def tape(self, *, live: bool, reading: Reading = "keeps high") -> Tape:
         if self._hidden_mask:
             raise ReplayError("a fused attention kernel drew a dropout mask outside any graph")
         tape = Tape(live=live, spoilt=self._spoilt)
         for stretch in self._stretches:
-            pending: dict[Shape, deque[Draw]] = defaultdict(deque)
+            pending: dict[Shape, list[Draw]] = defaultdict(list)
             for shape, draw in (*self._regenerate(stretch, tape), *stretch.draws):
                 pending[shape].append(draw)
             for site in stretch.sites if live else ():
-                queue = pending[site.shape]
-                mask = queue.popleft().mask if site.live and queue else None
-                if site.live and mask is None:
-                    raise ReplayError(f"the mask of a dropout of shape {site.shape} was not found")
+                mask = _take_mask(site, pending[site.shape], reading, tape) if site.live else None
                 tape.draws[site.shape].append(Draw(mask))
             for shape, rest in pending.items():
                 tape.draws[shape].extend(rest)
@@ -151,7 +162,32 @@ class Recorder(_Watcher):
                     tape.spoilt |= not recipe.regenerate(seeds).all()
             else:
                 drawn = recipe.regenerate(seeds).cpu()
-                yield recipe.shape, Draw(mask=drawn) if recipe.comparison else Draw(values=drawn)
+                numbers = Draw(values=drawn, distribution=recipe.distribution)
+                yield recipe.shape, Draw(mask=drawn) if recipe.comparison else numbers
+
+
+def _take_mask(site: Site, draws: list[Draw], reading: Reading, tape: Tape) -> Tensor:
+    masks = [index for index, draw in enumerate(draws) if draw.mask is not None]
+    uniform = [index for index, draw in enumerate(draws) if draw.distribution == "rand"]
+    mask = None
+    if masks:
+        mask = draws.pop(masks[0]).mask
+    elif uniform and (values := draws.pop(uniform[0]).values) is not None:
+        tape.ambiguous = True
+        mask = values > site.rate if reading == "keeps high" else values < 1 - site.rate
+    elif reading != "draws nothing":
+        raise MissingMaskError(f"the mask of a dropout of shape {site.shape} was not found")
+    if mask is not None and _has_rate(mask, site.rate):
+        return mask
+    # What a right dropout might have drawn, so that a wrong one shows in the results.
+    return torch.rand(site.shape, generator=torch.Generator().manual_seed(0)) > site.rate
+
+
+def _has_rate(mask: Tensor, rate: float) -> bool:
+    count = mask.numel()
+    chance = 7 * sqrt(count * rate * (1 - rate)) + 3
+    rounding = count / 200  # Of a threshold in bfloat16.
+    return abs(int(mask.sum()) - count * (1 - rate)) <= chance + rounding
 
 
 class Player(_Watcher):
@@ -189,7 +225,7 @@ class Player(_Watcher):
             return
         draw = self._next(drawn)
         recorded = draw.mask if name in _MASK_OPERATORS else draw.values
-        if recorded is None:
+        if recorded is None or {draw.distribution, _distribution(name)} == {"rand", "randn"}:
             raise ReplayError(f"the compiled run has no match for {name}")
         drawn.copy_(recorded)
         if name == "native_dropout":

@@ -1,4 +1,4 @@
-"""Finds the tensors in nested values, and copies modules and inputs to a device and dtype."""
+"""Finds the tensors in nested values."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +33,8 @@ def _walk(
 ) -> Iterator[tuple[str, Tensor | bool | int | float]]:
     if isinstance(value, Tensor | bool | int | float):
         yield name, value
+    elif isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
+        yield name, torch.from_numpy(numpy.array(value))
     elif id(value) not in ancestors:
         for part, child in _children(value):
             yield from _walk(
@@ -57,52 +60,3 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
     """A deep copy of `value` with `function` applied once to each distinct tensor."""
     distinct = {id(tensor): tensor for _, tensor in named_tensors(value)}
     return copy.deepcopy(value, {key: function(tensor) for key, tensor in distinct.items()})
-
-
-def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-    """A copy that keeps the strides and the dynamic marks, which both decide what is compiled."""
-    if dtype == torch.float64 and tensor.is_complex():
-        dtype = torch.complex128
-    elif dtype is None or not tensor.is_floating_point():
-        dtype = tensor.dtype
-    source = tensor.detach()
-    if source.layout == torch.strided and not source.is_contiguous() and not _overlaps(source):
-        result = torch.empty_strided(source.shape, source.stride(), dtype=dtype, device=device)
-        result.copy_(source)
-    else:
-        # Converting on the card is far quicker, and one call to `to` would do it on the CPU.
-        on_card = source if device.type == "cpu" else source.to(device)
-        result = on_card.to(dtype, copy=on_card is source and source.device.type == device.type).to(device)
-    vars(result).update({k: v for k, v in vars(tensor).items() if k.startswith("_dynamo")})
-    return result
-
-
-def _overlaps(tensor: Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
-def copy_module(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """As `deepcopy(module).to(device, dtype)`, without ever holding a third copy."""
-    copies: dict[int, Any] = {}
-    for parameter in module.parameters():
-        data = convert(parameter, device, dtype)
-        copies[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
-        vars(copies[id(parameter)]).update(vars(parameter))
-    for buffer in module.buffers():
-        copies[id(buffer)] = convert(buffer, device, dtype)
-    # A tensor held as a plain attribute keeps its dtype under `to`, but must follow the device.
-    attribute_dtype = dtype if dtype == torch.float64 else None
-    for submodule in module.modules():
-        for _, tensor in named_tensors(vars(submodule)):
-            if id(tensor) not in copies:
-                copies[id(tensor)] = convert(tensor, device, attribute_dtype)
-    result = copy.deepcopy(module, copies)
-    for submodule in result.modules():
-        # `Module.compile()` would make the eager runs compiled ones, of the original weights.
-        vars(submodule).pop("_compiled_call_impl", None)
-    return result

@@ -128,7 +128,11 @@ def fresh_compiler() -> Iterator[None]:
         for config, settings in (
             (
                 torch._dynamo.config,
-                {"suppress_errors": False, "automatic_dynamic_local_pgo": False},
+                {
+                    "suppress_errors": False,
+                    "use_numpy_random_stream": True,
+                    "automatic_dynamic_local_pgo": False,
+                },
             ),
             (torch._inductor.config, {"fx_graph_cache": False, "fx_graph_remote_cache": False}),
             (

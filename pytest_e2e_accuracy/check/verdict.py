@@ -21,6 +21,7 @@ COARSEST_BOUND = 0.5
 """A bound above this share of the key itself checks nothing."""
 SHARED_FAULT_FACTORS = Distance(tensor=2.0, scale=4.0, row=4.0, column=4.0, element=4.0)
 """Up to this many times a poor eager's error, the compiler cannot be told from eager's kernels."""
+BOTH_NOT_FINITE = "NaN or infinity, in eager too"
 _CANCELS = "cancels to zero"
 
 
@@ -64,7 +65,7 @@ class Rule:
 
         if math.isinf(compiled.tensor):
             if math.isinf(eager.tensor):
-                return conclude(Verdict.UNCHECKED, "NaN or infinity, in eager too")
+                return conclude(Verdict.UNCHECKED, BOTH_NOT_FINITE)
             return conclude(Verdict.FAIL, "NaN or infinity")
         if _within(compiled, bound):
             if not resolves:

@@ -82,7 +82,7 @@ def _retry_alone(attempt: Attempt, around: Circumstances, card_was_lost: bool) -
     if card_was_lost or (around.shared_card and _DEVICE_LOST.search(attempt.message)):
         return Retry("when its card was lost", alone="card")
     # On a CPU all that a hang can do to its neighbours is to hold them up.
-    exposed = attempt.status is Status.TIMEOUT if around.card is None else has_failed(attempt)
+    exposed = attempt.status is Status.TIMEOUT if around.card is None else stopped_short(attempt)
     if around.neighbour_hung and exposed:
         return Retry("beside a case that hung", alone="card")
     return None

@@ -128,6 +128,8 @@ class Expectations:
 
         if case.size != "auto":
             return Expectation(rule_at(case.size, can_skip=True), None, graph_breaks)
+        if case.source:  # A user's file has one size.
+            return Expectation(rule_at("full", can_skip=True), None, graph_breaks)
         if case.device.partition(":")[0] == "cpu":
             return Expectation(rule_at("tiny", can_skip=True), None, graph_breaks)
         # Only the child learns that a model does not fit, and by then it is too late to skip.

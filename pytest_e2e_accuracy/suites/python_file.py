@@ -5,15 +5,14 @@ from __future__ import annotations
 import importlib.util
 import re
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from torch import Tensor, nn
+from torch import nn
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.errors import InputError, nearest
-from pytest_e2e_accuracy.suites.workload import UnknownModelError, Workload
+from pytest_e2e_accuracy.suites.workload import UnknownModelError, Workload, as_inputs
 
 
 def build(case: Case) -> Workload:
@@ -26,12 +25,7 @@ def build(case: Case) -> Workload:
         isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], nn.Module)
     ):
         raise InputError(f"{path}: build() must return (module, inputs), not {_outline(built)}")
-    module, inputs = built
-    if isinstance(inputs, Mapping):
-        return Workload(module, dict(inputs))
-    if isinstance(inputs, tuple | list | Tensor):
-        return Workload(module, (inputs,) if isinstance(inputs, Tensor) else tuple(inputs))
-    raise InputError(f"{path}: the inputs must be a tuple or a dict, not {_outline(inputs)}")
+    return Workload(built[0], as_inputs(built[1]))
 
 
 def _locate(case: Case) -> Path:

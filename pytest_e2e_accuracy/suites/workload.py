@@ -4,7 +4,7 @@ A suite is a module, named by `Case.builder`, with these functions:
 
     def build(case: Case) -> Workload
     def footprint(case: Case) -> Footprint    # optional
-    def validate(case: Case) -> None          # optional: may raise InputError before the run
+    def validate(case: Case) -> None          # optional: raises InputError up front
 
 The first two get a case whose `size` and `device` are not `auto`, with torch already seeded. `build`
 returns float32 tensors on any device; the check casts and moves them, and sets the mode.
@@ -12,12 +12,23 @@ returns float32 tensors on any device; the check casts and moves them, and sets 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from pytest_e2e_accuracy.errors import InputError
 
 Inputs = tuple[Any, ...] | dict[str, Any]
+
+
+def as_inputs(value: object) -> Inputs:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list | Tensor):
+        return (value,) if isinstance(value, Tensor) else tuple(value)
+    raise InputError(f"the inputs must be a tuple or a dict, not {type(value).__name__}")
 
 
 @dataclass(frozen=True)

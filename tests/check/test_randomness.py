@@ -57,6 +57,27 @@ def test_a_backward_kernel_that_ignores_its_mask_fails():
     assert set(attempt.failing_keys) == {"input.0.grad", "linear.weight.grad", "linear.bias.grad"}
 
 
+@pytest.mark.parametrize(
+    ("dropout", "status"),
+    [
+        (lambda x, p, *_: x * (torch.rand_like(x) > p) / (1 - p), "pass"),
+        (lambda x, p, *_: x * (torch.rand_like(x) < 1 - p) / (1 - p), "pass"),
+        (lambda x, p, *_: x * (torch.rand_like(x) > p), "fail_accuracy"),
+        (lambda x, p, *_: x * torch.empty_like(x).bernoulli_(p) / (1 - p), "fail_accuracy"),
+        (lambda x, p, *_: x.clone(), "fail_accuracy"),
+    ],
+    ids=["keeps high", "keeps low", "no scale", "wrong rate", "left out"],
+)
+def test_a_backends_own_dropout_is_checked(dropout, status):
+    def backend(graph, example_inputs):
+        for node in graph.graph.find_nodes(op="call_function", target=F.dropout):
+            node.target = dropout
+        return torch.fx.Interpreter(graph).run
+
+    attempt = train(lambda m, x: F.dropout(m.linear(x), 0.3), backend)
+    assert (attempt.status, attempt.dropout) == (status, "live")
+
+
 def test_dropout_outside_the_graphs_and_unused_dropout():
     outside = torch.compiler.disable(lambda x: F.dropout(x, 0.2))
 

@@ -70,7 +70,7 @@ def test_eager_must_repeat_itself_within_rounding(drift, status):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda m, x: (m.linear(x), x.log()), "reference is not finite in output.1"),
+        (lambda m, x: (m.linear(x), x.log()), "reference is not finite: output.1"),
         (lambda m, x: (m.linear(x), None)[1], "nothing that can be checked"),
         (lambda m, x: (m.linear(x) + 1e9) - 1e9, "1 of 1 keys could not be checked"),
     ],

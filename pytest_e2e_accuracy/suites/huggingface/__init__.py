@@ -56,7 +56,8 @@ def build(case: Case) -> Workload:
         weights.randomise(
             model, lambda: model(**{name: value.to(case.device) for name, value in first.items()})
         )
-        weights.amplify(model, row("families", model.config.model_type).get("amplify", {}))
+        if case.size != "tiny":
+            weights.amplify(model, row("families", model.config.model_type).get("amplify", {}))
     return Workload(model, first, second)
 
 
