@@ -32,8 +32,6 @@ MODELS = (
     "Qwen/Qwen3-0.6B",
     "XLNetLMHeadModel",
     "YituTechConvBert",
-    "openai/whisper-tiny",
-    "MobileBertForQuestionAnswering",
 )
 
 
@@ -46,6 +44,7 @@ def measure(
     records = []
     with Compiler(planter.backend).fresh() as compiler:
         clean = compiler.run(subject)
+        assert clean.counts["graphs"] == 1, "the float64 replay needs a model without graph breaks"
         yardsticks = [KeptYardsticks(subject, clean.tapes, call) for call in range(2)]
         status, _ = judge(clean.observations, yardsticks, rule).status()
         assert status is Status.PASS, f"{case.id} is {status} without a fault"

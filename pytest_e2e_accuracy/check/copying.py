@@ -37,7 +37,7 @@ def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> 
 
 def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype) -> T:
     """Inputs that share memory, with each other or by expansion, do so in the copy too."""
-    groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
+    groups: dict[tuple[int, torch.dtype] | int, dict[int, Tensor]] = defaultdict(dict)
     for _, tensor in named_tensors(inputs):
         has_memory = tensor.layout == torch.strided and tensor.numel() and not tensor.is_nested
         place = (tensor.untyped_storage().data_ptr(), tensor.dtype) if has_memory else id(tensor)
@@ -62,7 +62,7 @@ def copy_module(module: nn.Module, device: torch.device, dtype: torch.dtype) -> 
     for parameter in module.parameters():
         data = convert(parameter, device, dtype)
         tensors[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
-        vars(tensors[id(parameter)]).update(vars(parameter))
+        tensors[id(parameter)].__dict__.update(vars(parameter))
     for buffer in module.buffers():
         tensors[id(buffer)] = convert(buffer, device, dtype)
     # A tensor held as a plain attribute keeps its dtype under `to`, but must follow the device.

@@ -14,6 +14,9 @@ from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.result import Finding, Status, Verdict
 
 SAMPLES = 16
+SAMPLES_FOR_A_NEAR_MISS = 64
+"""While no key is far out, all may be due to one ReLU that few samples tip."""
+_NEAR_MISS = 2.5
 _SAMPLES_FOR_UNCHECKED = 4
 _SEVERITY = {Verdict.PASS: 0, Verdict.UNCHECKED: 1, Verdict.FAIL: 2}
 
@@ -103,13 +106,14 @@ def _second_look(suspects: Mapping[str, Suspect], runs: Yardsticks) -> list[str]
     if again and (erratic := _erratic(again, suspects, runs)):
         return erratic
     pending = dict(suspects)
-    for sample in range(SAMPLES):
+    for sample in range(SAMPLES_FOR_A_NEAR_MISS):
         observation = runs.rounded(sample)
         for key, suspect in pending.items():
             suspect.add_sample(runs.value(observation, key) if observation else None)
         del observation
         pending = {key: s for key, s in pending.items() if not _is_final(s.finding(), sample + 1)}
-        if not pending:
+        worst = max((suspect.finding().ratio for suspect in pending.values()), default=0)
+        if not pending or (sample + 1 >= SAMPLES and worst > _NEAR_MISS):
             break
     return [key for key, value in again.items() if suspects[key].eager_differs(value)]
 

@@ -54,6 +54,8 @@ class _RandomRounding(OperatorMode):
             return operator(*args, **kwargs)
         if operator is torch.ops.aten._softmax_backward_data.default:
             return self._softmax_backward(*args)
+        if self._narrow == torch.float32 and _truncates(operator, args, kwargs):
+            return operator(self._snapped(args[0]), **kwargs)
         if is_mutating(operator):
             precise = self._precisely(operator, args, kwargs)
             result = operator(*args, **kwargs)
@@ -83,6 +85,14 @@ class _RandomRounding(OperatorMode):
         if self._is_rounded(result):
             self._round_into(result, exact)
         return result
+
+    def _snapped(self, value: Tensor) -> Tensor:
+        """An index computed in floats, such as a position's bucket, often lands on a whole number.
+
+        Noise would tip it in every sample, and the bound would then allow any fault.
+        """
+        whole = value.round()
+        return torch.where((value - whole).abs() <= 16 * self._reach * whole.abs(), whole, value)
 
     def _generator(self, device: torch.device) -> torch.Generator:
         if device not in self._generators:
@@ -144,6 +154,13 @@ def _computes(operator: Any) -> bool:
         or name in ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
         or "empty" in name
         or torch.Tag.nondeterministic_seeded in operator.tags
+    )
+
+
+def _truncates(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    to_integer = kwargs.get("dtype") in (torch.int32, torch.int64)
+    return (
+        operator is torch.ops.aten._to_copy.default and to_integer and args[0].is_floating_point()
     )
 
 

@@ -32,6 +32,9 @@ class OperatorMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
@@ -107,7 +110,8 @@ def inductor_settings() -> dict[str, Any]:
 
 
 def patch_inductor(settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    return torch._inductor.config.patch(dict(settings))
+    patch: AbstractContextManager[Any] = torch._inductor.config.patch(dict(settings))
+    return patch
 
 
 def set_compile_threads(count: int) -> None:

@@ -13,6 +13,8 @@ EAGER_FACTOR = 2.5
 """First look: times eager's error, or one unit of rounding if that is more."""
 SPREAD_MARGIN = 0.5
 """Second look: the largest error of runs with amplified rounding, plus this much of their range."""
+LUCK = Distance(tensor=1.0, scale=1.0, row=1.4, column=1.4, element=1.4)
+"""On top of eager's error: its worst part varies more from run to run than the whole does."""
 CANCELLATION_FACTOR = 4.0
 """On top, for a key that is zero: what is left of a sum depends much on its order."""
 LOOSE_UNITS = 8.0
@@ -106,7 +108,8 @@ class Rule:
     def _first_bound(self, evidence: Evidence) -> Distance:
         noise = _times(self.unit, evidence.size)
         if not self._is_loose(evidence):
-            noise = _larger(noise, _steadied(evidence.eager))
+            eager = zip(LUCK, _steadied(evidence.eager), strict=True)
+            noise = _larger(noise, Distance(*(luck * error for luck, error in eager)))
         if self._cancels(evidence):
             noise = _times(CANCELLATION_FACTOR, noise)
         return _times(self.tolerance * EAGER_FACTOR, noise)

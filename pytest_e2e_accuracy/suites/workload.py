@@ -4,10 +4,11 @@ A suite is a module, named by `Case.builder`, with these functions:
 
     def build(case: Case) -> Workload
     def footprint(case: Case) -> Footprint    # optional
-    def validate(case: Case) -> None          # optional: raises InputError up front
+    def validate(case: Case) -> None          # optional
 
-The first two get a case whose `size` and `device` are not `auto`, with torch already seeded. `build`
-returns float32 tensors on any device; the check casts and moves them, and sets the mode.
+`validate` raises `InputError` for settings that cannot work, before any case runs. The others get
+a case whose `size` and `device` are not `auto`, with torch already seeded. `build` returns float32
+tensors on any device; the check casts and moves them, and sets the mode.
 """
 
 from __future__ import annotations

@@ -1,5 +1,7 @@
 """Where rounding is hard to tell from a fault, a clean run passes and a fault does not."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -131,6 +133,17 @@ def test_fused_attention_over_alike_keys_is_no_failure():
     gradient = finding(check(Model(attention), query, key, value, **settings), "input.0.grad")
     assert gradient.verdict == "pass"
     assert gradient.error > 2.5 * gradient.eager_error
+
+
+def test_an_index_computed_in_floats_does_not_widen_the_bound():
+    def bucketed(model, x):
+        buckets = (torch.arange(1.0, 9.0).log() / math.log(2)).long()
+        return x + model.linear.weight[buckets]
+
+    backend = corrupting(lambda out: out * 1.001)
+    attempt = check(Model(bucketed), torch.randn(8, 24), backend=backend)
+    assert attempt.status == "fail_accuracy"
+    assert attempt.failures[0].resolution < 1e-5
 
 
 def test_a_poor_eager_does_not_excuse_a_fault():
