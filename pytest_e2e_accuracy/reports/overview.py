@@ -102,7 +102,11 @@ def _causes(results: Sequence[Result]) -> list[Section]:
         assert group[0].triage
         facts = phrases.triage_facts(group[0].triage)
         lines = [f"case: {result.case.id}" for result in group]
-        lines += [f"{label}: {value}" for label, value in facts if label != "cause"]
+        for label, value in facts:
+            if label != "cause":
+                lines += (
+                    [f"{label}:", *value.splitlines()] if "\n" in value else [f"{label}: {value}"]
+                )
         sections.append(Section(f"Triage: {cause} ({phrases.count(len(group), 'case')})", lines))
     return sections
 
