@@ -169,6 +169,11 @@ def waits_then_is_wrong_once(folder, host):
     return Status.FAIL_ACCURACY if len(pids_of(folder, "waits_then_is_wrong_once")) == 1 else None
 
 
+def waits_then_breaks_once(folder, host):
+    waits(folder, host)
+    return Status.FAIL_TO_RUN if len(pids_of(folder, "waits_then_breaks_once")) == 1 else None
+
+
 def runs_out_of_memory(folder, host):
     return Status.OOM
 

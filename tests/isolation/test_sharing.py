@@ -46,11 +46,16 @@ def test_out_of_memory_beside_others_is_tried_again_alone(bench):
 
 
 @pytest.mark.parametrize(
-    ("device", "status"), [("one_card", Status.PASS), ("cpu", Status.FAIL_ACCURACY)]
+    ("device", "job", "status"),
+    [
+        ("one_card", "waits_then_breaks_once", Status.PASS),
+        ("cpu", "waits_then_breaks_once", Status.FAIL_TO_RUN),
+        ("one_card", "waits_then_is_wrong_once", Status.FAIL_ACCURACY),
+    ],
 )
-def test_a_hang_excuses_a_wrong_result_on_its_card_only(bench, device, status):
+def test_a_hang_excuses_an_error_on_its_card_and_never_a_wrong_result(bench, device, job, status):
     bench.settings = {"device": device}
-    neighbour = bench.start("waits_then_is_wrong_once")
+    neighbour = bench.start(job)
     assert bench.run("hangs", timeout=1).status is Status.TIMEOUT
     bench.go()
     assert neighbour.result().status is status

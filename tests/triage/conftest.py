@@ -15,9 +15,11 @@ HERE = Path(__file__).parent
 BUGS = HERE.parent / "compiler_bugs"
 BACKEND_OF_BUG = {
     "attn_softmax_axis": "inductor",
+    "avgpool_ceil_grad": "inductor",
     "buffer_read_after_update_grad": "aot_eager",
     "crash_tiled_tail_store": "inductor",
     "func_grad_custom_backward": "aot_eager",
+    "stale_buffer_copy": "inductor",
 }
 # So far above need that no result depends on how busy the machine is.
 BUDGET = 3600

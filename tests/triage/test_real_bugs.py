@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.reports.json_file import read_run
 from pytest_e2e_accuracy.triage import switches
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.probe import Trial, probe
@@ -19,6 +20,34 @@ def run_probe(tmp_path_factory):
         return attempt["status"], Journal(folder)
 
     return run
+
+
+WRONG_KEYS = {
+    ("attn_softmax_axis", "inference"): {"output"},
+    ("avgpool_ceil_grad", "training"): {"input.0.grad", "stem.weight.grad", "stem.bias.grad"},
+    ("buffer_read_after_update_grad", "training"): {
+        "input.0.grad",
+        "embed.weight.grad",
+        "embed.bias.grad",
+    },
+    ("crash_tiled_tail_store", "inference"): {"output"},
+    ("func_grad_custom_backward", "inference"): {"output"},
+    ("stale_buffer_copy", "inference"): {"memory.backup"},
+}
+
+
+def test_one_pytest_run_catches_all_six_and_survives_the_crash(bug, python, tmp_path):
+    (source,) = {bug(name, mode).source for name, mode in WRONG_KEYS}
+    ids = [f"compiler_bugs_float32_{mode}::{name}" for name, mode in WRONG_KEYS]
+    options = [f"--e2e-suite={source}", "--e2e-device=cpu", f"--e2e-json={tmp_path / 'r.json'}"]
+    done = python("-m", "pytest", "-n1", *options, *ids)
+    assert done.returncode == 1, done.stdout
+    results = read_run(tmp_path / "r.json").results
+    crashed = {result.case.model for result in results if result.status == "crash"}
+    assert crashed <= {"crash_tiled_tail_store"}
+    assert {(r.case.model, r.case.mode): set(r.failing_keys) for r in results} == {
+        case: set() if case[0] in crashed else keys for case, keys in WRONG_KEYS.items()
+    }
 
 
 def test_a_wrong_pattern_spoils_the_graph_and_can_be_turned_off_by_name(bug, run_probe):
