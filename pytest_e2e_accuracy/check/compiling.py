@@ -16,9 +16,10 @@ from pytest_e2e_accuracy.check.backends import Backend
 from pytest_e2e_accuracy.check.devices import CPU
 from pytest_e2e_accuracy.check.dropout_sites import make_rates_vanish, plan_dropout
 from pytest_e2e_accuracy.check.inductor_draws import Recipe, read_recipes
+from pytest_e2e_accuracy.check.recorder import Recorder
 from pytest_e2e_accuracy.check.step import Observation, Observed
 from pytest_e2e_accuracy.check.subject import Subject
-from pytest_e2e_accuracy.check.tape import MissingMaskError, Reading, Recorder, ReplayError, Tape
+from pytest_e2e_accuracy.check.tape import MissingMaskError, Reading, ReplayError, Tape
 
 # Inductor writes other C++ for one thread than for several. A fixed count gives the parallel
 # kernels that users get, and the same ones however busy the machine is.

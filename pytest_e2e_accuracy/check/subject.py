@@ -18,9 +18,11 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.check.copying import copy_inputs, copy_module
 from pytest_e2e_accuracy.check.devices import CPU
 from pytest_e2e_accuracy.check.fresh_inputs import fresh_inputs
+from pytest_e2e_accuracy.check.player import Player
 from pytest_e2e_accuracy.check.precision import PRECISIONS, Precision
+from pytest_e2e_accuracy.check.recorder import Recorder
 from pytest_e2e_accuracy.check.step import Instance, Observation, Step, unchanged
-from pytest_e2e_accuracy.check.tape import Player, Recorder, Tape
+from pytest_e2e_accuracy.check.tape import Tape
 from pytest_e2e_accuracy.suites.workload import Workload
 
 _FLOAT16_FIRST_SCALE = 64.0
