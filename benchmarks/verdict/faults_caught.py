@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch._dynamo.utils import same
@@ -35,6 +36,20 @@ MODELS = (
 )
 
 
+class _SharingConfigs(Compiler):
+    """Dynamo guards some models on their config's identity, and would compile each copy anew."""
+
+    @cached_property
+    def _configs(self) -> dict[str, object]:
+        return {}
+
+    def compile(self, module: torch.nn.Module) -> Callable[..., Any]:
+        for name, submodule in module.named_modules():
+            if "config" in vars(submodule):
+                vars(submodule)["config"] = self._configs.setdefault(name, submodule.config)
+        return super().compile(module)
+
+
 def measure(
     case: Case, kinds: Sequence[Kind] = KINDS, inductor_sample: int = 0, raw: bool = False
 ) -> list[Record]:
@@ -42,7 +57,7 @@ def measure(
     planter = Planter()
     rule = Rule(subject.precision.unit)
     records = []
-    with Compiler(planter.backend).fresh() as compiler:
+    with _SharingConfigs(planter.backend).fresh() as compiler:
         clean = compiler.run(subject)
         assert clean.counts["graphs"] == 1, "the float64 replay needs a model without graph breaks"
         yardsticks = [KeptYardsticks(subject, clean.tapes, call) for call in range(2)]
@@ -55,9 +70,16 @@ def measure(
             planter.through_inductor = True
             faults = random.Random(f"{case.seed} {case.id}").sample(faults, inductor_sample)
         for planter.fault in faults:
-            with planter.in_float64() as faulty_wide:
-                compiler.run_calls(subject)
+            try:
+                with planter.in_float64() as faulty_wide:
+                    compiler.run_calls(subject)
+            except IndexError:  # A fault that stops the run needs no verdict, and does not count.
+                records.append({**_describe(planter.fault), "change": 0.0})
+                continue
             change = changes(clean_wide, faulty_wide)
+            if planter.fault.kind.family == "precision":  # Widening undoes these.
+                narrow = compiler.run_calls(subject).observations
+                change = changes(_tensors(clean.observations), _tensors(narrow))
             record = {**_describe(planter.fault), "change": change}
             if change:
                 faulty = compiler.run_calls(subject).observations
@@ -76,6 +98,10 @@ def _draw_faults(planter: Planter, case: Case, kinds: Iterable[Kind]) -> Iterato
             rng = random.Random(f"{case.seed} {case.id} {kind.name} {direction}")
             if fault := planter.draw(kind, direction, rng):
                 yield fault
+
+
+def _tensors(observations: Sequence[Observation]) -> list[torch.Tensor]:
+    return [seen.value for observation in observations for seen in observation.values()]
 
 
 def _describe(fault: Fault) -> Record:
@@ -112,9 +138,9 @@ def report(records: Sequence[Record]) -> Iterator[str]:
     for dtype in DTYPES:
         faults = [r for r in counted if r["dtype"] == dtype and r["family"] != "precision"]
         precision = [r for r in counted if r["dtype"] == dtype and r["family"] == "precision"]
-        if faults:
+        if faults or precision:
             ours, theirs = (sum(r[by] for r in faults) for by in ("caught", "incumbent"))
-            shares = " | ".join(f"{n} ({n / len(faults):.1%})" for n in (ours, theirs))
+            shares = " | ".join(f"{n} ({n / max(len(faults), 1):.1%})" for n in (ours, theirs))
             narrower = f"{sum(r['caught'] for r in precision)} of {len(precision)}"
             yield f"| {dtype} | {len(faults)} | {shares} | {narrower} |"
     yield "\n| missed fault | dtype | model | mode | graph | node | largest change of a key |"
@@ -130,8 +156,12 @@ def main() -> None:
     parser.add_argument(
         "--inductor", type=int, default=0, metavar="N", help="compile N faults a case with Inductor"
     )
+    parser.add_argument("--family", choices=sorted({kind.family for kind in KINDS}))
     options = parser.parse_args()
-    sweep.run(options, partial(measure, inductor_sample=options.inductor, raw=options.raw))
+    kinds = [kind for kind in KINDS if options.family in (None, kind.family)]
+    sweep.run(
+        options, partial(measure, kinds=kinds, inductor_sample=options.inductor, raw=options.raw)
+    )
     print("\n".join(report(list(sweep.load(options.folder)))))
 
 
