@@ -84,6 +84,24 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A turn on the card, or the time between two. Sizes are in bytes."""
+
+    name: str
+    """`off_card`, or in this order `build`, `eager`, `compiled`, `replay`, `reference`,
+    `comparison` and `second_look`."""
+    seconds: float = 0.0
+    waiting: float = 0.0
+    kept: int = 0
+    """What the case already held when the stage began."""
+    peak: int = 0
+    """What it needed on top of that."""
+    granted: int = 0
+    ran_out: bool = False
+    """The grant was too small, and the work was repeated."""
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One run of a case, in one child process."""
 
@@ -115,6 +133,8 @@ class Attempt:
     """Seconds in each phase, and `waiting`."""
     peak_memory: dict[str, int] = field(default_factory=dict)
     """Bytes on the `host` and on the `card`."""
+    stages: tuple[Stage, ...] = ()
+    """Empty on a CPU."""
     output_tail: str = ""
     artifacts: str = ""
     """The folder with this attempt's evidence."""
@@ -136,13 +156,15 @@ class Attempt:
     def to_json(self) -> dict[str, Any]:
         data = {name: _plain(value) for name, value in vars(self).items() if name != "findings"}
         keys = [finding.to_json() for finding in self.findings]
-        return {**data, "failing_keys": self.failing_keys, "keys": keys}
+        stages = [vars(stage) for stage in self.stages]
+        return {**data, "stages": stages, "failing_keys": self.failing_keys, "keys": keys}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Attempt:
         values = _known_fields(cls, data)
         values["status"] = Status(data["status"])
         values["findings"] = tuple(Finding.from_json(key) for key in data.get("keys", ()))
+        values["stages"] = tuple(Stage(**_known_fields(Stage, s)) for s in data.get("stages", ()))
         values["notes"] = tuple(data.get("notes", ()))
         return cls(**values)
 

@@ -61,11 +61,12 @@ def compare(
         discrete = _DiscreteSuspect(key, kind, compiled, eager, reference)
         return discrete.finding() if discrete.is_exact else discrete
     target = Target(reference)
-    if math.isinf(target.size.tensor):
+    size, error, eager_error = target.distances([None, compiled, eager])
+    if math.isinf(size.tensor):
         return Finding(key, kind, Verdict.UNCHECKED, note=REFERENCE_NOT_FINITE)
     if not target.same_fill(compiled, eager):
         return wrong("differs where eager is infinite or masked")
-    evidence = Evidence(key, kind, target.size, target.distance(compiled), target.distance(eager))
+    evidence = Evidence(key, kind, size, error, eager_error)
     if (
         math.isinf(evidence.compiled.tensor)
         and (eager.isfinite().cpu() > compiled.isfinite().cpu()).any()

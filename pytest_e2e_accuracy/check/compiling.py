@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,18 @@ from torch import Tensor, fx, nn
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.check import torch_internals
 from pytest_e2e_accuracy.check.backends import Backend
-from pytest_e2e_accuracy.check.devices import CPU
+from pytest_e2e_accuracy.check.copying import copy_module
 from pytest_e2e_accuracy.check.dropout_sites import make_rates_vanish, plan_dropout
 from pytest_e2e_accuracy.check.inductor_draws import Recipe, read_recipes
+from pytest_e2e_accuracy.check.parking import BeforeEachOperator, Parking
 from pytest_e2e_accuracy.check.procedure import Procedure
 from pytest_e2e_accuracy.check.recorder import Recorder
-from pytest_e2e_accuracy.check.step import Observation, Observed
+from pytest_e2e_accuracy.check.speedups import collector_paused
+from pytest_e2e_accuracy.check.step import Instance, Observation, on_host
 from pytest_e2e_accuracy.check.subject import Subject
 from pytest_e2e_accuracy.check.tape import MissingMaskError, Reading, ReplayError, Tape
+from pytest_e2e_accuracy.check.turns import Turns
+from pytest_e2e_accuracy.host import Host
 
 # Inductor writes other C++ for one thread than for several. A fixed count gives the parallel
 # kernels that users get, and the same ones however busy the machine is.
@@ -59,8 +64,6 @@ class CompiledRun:
     graphs_by_call: list[set[Graph]]
     code: list[str]
     """What Inductor generated."""
-    card_peak: int = 0
-    """Bytes, in other processes."""
 
     @property
     def graphs(self) -> set[Graph]:
@@ -76,6 +79,10 @@ class Compiler:
     """Inductor's."""
     evidence: Path | None = None
     procedure: Procedure = field(default_factory=lambda: Procedure(Case("", "")))
+    host: Host = field(default_factory=Host)
+    turns: Turns = field(default_factory=Turns)
+    _parking: Parking | None = None
+    _configs: dict[str, object] = field(default_factory=dict)
     _live_dropout: bool = True
     _eager_draws: bool = False
     _graphs_run: set[Graph] = field(default_factory=set)
@@ -126,8 +133,8 @@ class Compiler:
         for _ in range(_MAX_REDRAWS):
             try:
                 compiled = self.run_calls(subject)
-                for call in range(len(subject.steps)) if subject.random_operators else ():
-                    subject.observe(call, compiled.tapes, "eager", subject.instance())
+                if subject.random_operators and not any(tape.spoilt for tape in compiled.tapes):
+                    self.turns.run(partial(self._replay, subject, compiled.tapes))
             except ReplayError as error:
                 on_any_rank(True)
                 return error
@@ -139,38 +146,93 @@ class Compiler:
                 step.seed += len(subject.steps)
         return ReplayError("dropout at a vanishing rate keeps dropping elements")
 
+    def _replay(self, subject: Subject, tapes: list[Tape]) -> None:
+        self.turns.begin("replay")
+        with subject.weights.on_card():
+            for call in range(len(subject.steps)):
+                subject.observe(call, tapes, "eager", subject.instance())
+
     def run_calls(self, subject: Subject) -> CompiledRun:
         """Every call, with no check that their draws can be replayed."""
         settings = {"cpp.threads": _CPP_THREADS, **self.settings}
         if self._eager_draws:
             settings["fallback_random"] = True
         variant = {k: v for k, v in self.procedure.settings().items() if k not in self.settings}
-        instance = subject.instance()
-        observations, recorders, graphs = [], list[Recorder](), []
         with torch_internals.patch_inductor(settings):
             with (
                 torch_internals.patch_inductor(variant),
                 torch_internals.watch_generated_code(self._save_code),
             ):
-                instance.forward = self.compile(instance.module)
-                for step in subject.steps:
-                    self._recorder, self._graphs_run = Recorder(), set()
-                    is_repeat = self.procedure.repeats_draws and bool(recorders)
-                    step.seed = subject.steps[0].seed if is_repeat else step.seed
-                    recorders.append(recorders[0] if is_repeat else self._recorder)
-                    watching = nullcontext() if is_repeat else self._recorder
-                    observations.append(_on_host(instance.run(step, watching)))
-                    graphs.append(self._graphs_run)
+                observations, recorders, graphs = self.turns.run(partial(self._calls, subject))
             counts = {"graphs": len(set().union(*graphs)), **torch_internals.compilation_counts()}
-            tapes = self._tapes(subject, recorders, observations[0])
+            tapes = self.turns.run(partial(self._tapes, subject, recorders, observations[0]))
         subject.attention["compiled"] = set().union(*(r.attention_kernels for r in recorders))
         return CompiledRun(observations, tapes, counts, graphs, list(self._code))
+
+    def _calls(
+        self, subject: Subject
+    ) -> tuple[list[Observation], list[Recorder], list[set[Graph]]]:
+        observations, recorders, graphs = [], list[Recorder](), []
+        with self._compiled_instance(subject) as instance:
+            for step in subject.steps:
+                self._recorder, self._graphs_run = Recorder(), set()
+                is_repeat = self.procedure.repeats_draws and bool(recorders)
+                step.seed = subject.steps[0].seed if is_repeat else step.seed
+                recorders.append(recorders[0] if is_repeat else self._recorder)
+                watching = self._watching(instance, nullcontext() if is_repeat else self._recorder)
+                observations.append(on_host(instance.run(step, watching)))
+                graphs.append(self._graphs_run)
+        return observations, recorders, graphs
+
+    @contextmanager
+    def _compiled_instance(self, subject: Subject) -> Iterator[Instance]:
+        with ExitStack() as stack:
+            if self._parks():
+                self.host.offer("unparked")
+                parking = self._parking = Parking(subject.module, subject.device, self.turns)
+                stack.callback(setattr, self, "_parking", None)
+                stack.callback(parking.discard)
+                stack.enter_context(torch_internals.backward_with_forward())
+                storage = subject.precision.storage
+                module = copy_module(subject.module, subject.device, storage, parking.weights)
+                stack.callback(module.zero_grad)
+                instance = Instance(module, subject.device, subject.precision)
+            else:
+                self.turns.begin("compiled")
+                instance = subject.instance(given={})
+            self._share_configs(instance.module)
+            instance.forward = self.compile(instance.module)
+            yield instance
+
+    def _parks(self) -> bool:
+        may_park = self.host.may_park and self.procedure.uses_dynamo
+        return may_park and torch_internals.needs_only_shapes(self.backend)
+
+    def _share_configs(self, module: nn.Module) -> None:
+        """Dynamo guards some models on their config's identity, and would compile a copy anew."""
+        for name, submodule in module.named_modules():
+            if type(config := vars(submodule).get("config")).__module__.startswith("transformers"):
+                vars(submodule)["config"] = self._configs.setdefault(name, config)
+
+    @contextmanager
+    def _watching(
+        self, instance: Instance, recorder: AbstractContextManager[Any]
+    ) -> Iterator[None]:
+        with ExitStack() as stack:
+            if parking := self._parking:
+                parking.on_loaded = instance.note_weights
+                stack.enter_context(BeforeEachOperator(parking.resume))
+            with recorder:
+                yield
+        if parking:
+            parking.resume()
 
     def _tapes(self, subject: Subject, recorders: list[Recorder], first: Observation) -> list[Tape]:
         def read(reading: Reading) -> list[Tape]:
             return [r.tape(live=self._live_dropout, reading=reading) for r in recorders]
 
         def mismatch(tapes: list[Tape]) -> float:
+            self.turns.begin("replay")
             return _gap(first, subject.observe(0, tapes, "eager", subject.instance()))
 
         if not subject.random_operators:
@@ -186,9 +248,10 @@ class Compiler:
         return min(tapes, read("keeps low"), key=mismatch) if is_ambiguous else tapes
 
     def _reseeded(self, subject: Subject) -> Observation:
-        instance, self._recorder, self._graphs_run = subject.instance(), Recorder(), set()
-        instance.forward = self.compile(instance.module)
-        return instance.run(replace(subject.steps[0], seed=subject.steps[0].seed + 500))
+        self._recorder, self._graphs_run = Recorder(), set()
+        step = replace(subject.steps[0], seed=subject.steps[0].seed + 500)
+        with self._compiled_instance(subject) as instance:
+            return on_host(instance.run(step, self._watching(instance, nullcontext())))
 
     def _capture(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         number = self._graphs_compiled = self._graphs_compiled + 1
@@ -197,12 +260,24 @@ class Compiler:
         sizes_in = torch_internals.size_reader(graph.graph)
         described = _describe(graph, example_inputs)
         recipes: list[Recipe] = []
-        with torch_internals.watch_inductor_draws(lambda g: recipes.extend(read_recipes(g))):
+
+        def after_joint_passes(joint: fx.Graph) -> None:
+            recipes.extend(read_recipes(joint))
+            self.turns.trim()  # Those passes time some matrix products.
+
+        if self._parking:
+            self._parking.park(example_inputs, described.operators.total())
+        with (
+            torch_internals.watch_inductor_draws(after_joint_passes),
+            collector_paused(for_good=bool(self._parking)),
+        ):
             compiled = self.backend(graph, example_inputs)
 
         def run_graph(*args: Any) -> Any:
             if torch_internals.is_tracing():
                 return compiled(*args)
+            if self._parking:
+                self._parking.resume()
             self._graphs_run.add(described)
             size_of = sizes_in(args)
             with self._recorder.inside_graph(
@@ -242,9 +317,3 @@ def _gap(one: Observation, other: Observation) -> float:
     pairs = ((a.value, other[k].value) for k, a in one.items() if a.kind == "output" and k in other)
     differences = (a.double() - b.cpu().double() for a, b in pairs if a.shape == b.shape)
     return sum(float(difference.nan_to_num().abs().sum()) for difference in differences)
-
-
-def _on_host(observation: Observation) -> Observation:
-    return {
-        key: Observed(kind, value.to(CPU, copy=True)) for key, (kind, value) in observation.items()
-    }

@@ -56,13 +56,21 @@ def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype) -> T:
     return copy.deepcopy(inputs, memo)
 
 
-def copy_module(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """As `deepcopy(module).to(device, dtype)`, without ever holding a third copy."""
+def copy_module(
+    module: nn.Module, device: torch.device, dtype: torch.dtype, given: Memo | None = None
+) -> nn.Module:
+    """As `deepcopy(module).to(device, dtype)`, without ever holding a third copy.
+
+    `given` has the data, or the new parameters themselves, by the `id` of some parameters.
+    """
     tensors: Memo = {}
     for parameter in module.parameters():
-        data = convert(parameter, device, dtype)
-        tensors[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
-        tensors[id(parameter)].__dict__.update(vars(parameter))
+        new = (given or {}).get(id(parameter))
+        if not isinstance(new, nn.Parameter):
+            data = convert(parameter, device, dtype) if new is None else new
+            new = nn.Parameter(data, parameter.requires_grad)
+        vars(new).update(vars(parameter))
+        tensors[id(parameter)] = new
     for buffer in module.buffers():
         tensors[id(buffer)] = convert(buffer, device, dtype)
     # A tensor held as a plain attribute keeps its dtype under `to`, but must follow the device.

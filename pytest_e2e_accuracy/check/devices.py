@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-
 import torch
 
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
@@ -65,32 +63,23 @@ def card_memories(device: torch.device) -> dict[int, int]:
     return {index: _total_memory(device, index) for index in indices}
 
 
+def indexed(device: torch.device, card: int | None) -> torch.device:
+    if device.type == "cpu" or device.index is not None:
+        return device
+    index = torch.accelerator.current_device_index() if card is None else card
+    return torch.device(device.type, index)
+
+
 def claim_card(device: torch.device, card: int | None, limit: int | None) -> torch.device:
     """Make one card current, and hold the allocator to `limit` bytes where it can be."""
     if device.type == "cpu":
         return device
-    index = device.index if device.index is not None else card
-    if index is None:
-        index = torch.accelerator.current_device_index()
+    index = indexed(device, card).index
     torch.accelerator.set_device_index(index)
     set_fraction = getattr(torch.get_device_module(device), "set_per_process_memory_fraction", None)
     if limit is not None and set_fraction is not None:
         set_fraction(min(1.0, limit / _total_memory(device, index)))
     return torch.device(device.type, index)
-
-
-def vacate_card(device: torch.device) -> int:
-    """Hand freed memory back to the driver, and return the peak since the last call."""
-    if device.type == "cpu":
-        return 0
-    gc.collect()
-    try:
-        peak = torch.accelerator.max_memory_reserved(device)
-        torch.accelerator.empty_cache()
-        torch.accelerator.reset_peak_memory_stats(device)
-    except RuntimeError:  # Not every back end keeps these figures.
-        return 0
-    return peak
 
 
 def _total_memory(device: torch.device, index: int) -> int:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import psutil
 import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check import backends, devices, sizing, torch_internals
+from pytest_e2e_accuracy.check import allocator, backends, devices, sizing, torch_internals
 from pytest_e2e_accuracy.check.compiling import CompiledRun, Compiler
 from pytest_e2e_accuracy.check.failures import failed_attempt
 from pytest_e2e_accuracy.check.judge import Judgement, judge
@@ -25,10 +27,12 @@ from pytest_e2e_accuracy.check.procedure import (
     Procedure,
     procedure_of,
 )
+from pytest_e2e_accuracy.check.speedups import on_a_roomy_stack
 from pytest_e2e_accuracy.check.step import Observation, seed_everything
 from pytest_e2e_accuracy.check.subject import Subject
 from pytest_e2e_accuracy.check.tensors import named_tensors
 from pytest_e2e_accuracy.check.torch_state import restored_generators, true_float32
+from pytest_e2e_accuracy.check.turns import Turns
 from pytest_e2e_accuracy.check.verdict import Rule
 from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.host import Host
@@ -74,30 +78,35 @@ class Check:
     """Takes the place of the suite's."""
     subject: Subject | None = field(default=None, init=False)
     procedure: Procedure = field(init=False)
+    _has_footprint: bool = field(default=False, init=False)
     _phase: str = field(default="build", init=False)
     _timings: Counter[str] = field(default_factory=Counter, init=False)
     _counts: Counter[str] = field(default_factory=Counter, init=False)
-    _card_peak: int = field(default=0, init=False)
+    _turns: Turns = field(default_factory=Turns, init=False)
 
     def attempt(self) -> Attempt:
         try:
             self.procedure = procedure_of(self.case)
             with restored_generators(), self.procedure.session(self):
-                plan, subject = self._build()
+                subject = self._build()
                 with true_float32():
-                    attempt = self._run(plan, subject)
+                    attempt = on_a_roomy_stack(lambda: self._run(subject))
         except NotApplicableError as error:
             attempt = Attempt(Status.SKIPPED, f"{self.case.variant} does not apply: {error}")
         except Exception as error:
             if self.inspection is not None:
                 self.inspection.error = error
             attempt = failed_attempt(error, self._phase)
+        with suppress(RuntimeError):  # The card may be lost.
+            self._turns.leave()
         return self._with_particulars(attempt)
 
     def compiler(self) -> Compiler:
         backend = backends.resolve_backend(self.case.backend)
         settings = backends.parse_options(self.case.options)
-        return Compiler(backend, settings, self.host.evidence, self.procedure)
+        return Compiler(
+            backend, settings, self.host.evidence, self.procedure, self.host, self._turns
+        )
 
     def effect(self, compiled: CompiledRun) -> str:
         return self.procedure.effect(compiled)
@@ -108,34 +117,51 @@ class Check:
         seed_everything(self.case.seed)
         return Subject.of(self._builder()[0](self.case), self.case, device, device)
 
-    def _run(self, plan: sizing.Plan, subject: Subject) -> Attempt:
+    def _run(self, subject: Subject) -> Attempt:
         with self._timed("eager"):
-            self.procedure.rehearse(subject)
-        with self._timed("compiled"), self.compiler().fresh() as compiler:
-            compiled = self.procedure.run(compiler, subject)
+            self._rehearse(subject)
+        with self._timed("compiled"):
+            with self.compiler().fresh() as compiler:
+                compiled = self.procedure.run(compiler, subject)
+            del compiler
+            self._turns.clear()
         self._counts.update(compiled.counts)
-        self._release("compile", subject.device, compiled.card_peak)
         if self.procedure.uses_dynamo and not compiled.counts["graphs"]:
             return Attempt(Status.NOT_COMPILED, "torch.compile captured no graph", phase="compiled")
-        attempt = self._with_effect(self._judge(plan, subject, compiled), subject, compiled)
+        attempt = self._with_effect(self._judge(subject, compiled), subject, compiled)
         if attempt.status is Status.PASS and (sequel := self.procedure.sequel(subject, compiled)):
             del compiled
             self.procedure, subject = sequel
-            self._reserve("compile", plan.host_bytes, plan.compile_card_bytes)
-            later = self._run(plan, subject)
+            later = self._run(subject)
             return replace(later, findings=attempt.findings + later.findings)
         return attempt
 
-    def _judge(self, plan: sizing.Plan, subject: Subject, compiled: CompiledRun) -> Attempt:
-        self._reserve("judge", plan.host_bytes, plan.judge_card_bytes)
+    def _rehearse(self, subject: Subject) -> None:
+        module, steps, notes = subject.module, list(map(copy.copy, subject.steps)), subject.notes[:]
+
+        def rehearse() -> None:
+            # A variant changes these as it goes, and a try that ran out of memory must not count.
+            subject.module, subject.notes[:] = module, notes
+            subject.steps = list(map(copy.copy, steps))
+            self._turns.begin("eager")
+            self.procedure.rehearse(subject)
+
+        self._turns.run(rehearse)
+        if self._turns.stages and not self._has_footprint:
+            footprint = sizing.footprint_of(module, self.case, self._turns.peak("eager"))
+            needs = sizing.estimate(self.case, footprint, subject.device, subject.reference_device)
+            self._turns.needs.update(needs)
+
+    def _judge(self, subject: Subject, compiled: CompiledRun) -> Attempt:
         with self._timed("reference"):
             yardsticks = self.procedure.yardsticks(subject, compiled)
             rule = Rule(subject.precision.unit, self.case.tolerance)
-            judgement = judge(compiled.observations, yardsticks, rule)
-        self._release("judge", subject.device)
+            judgement = judge(compiled.observations, yardsticks, rule, self._turns)
         status, message = judgement.status()
         if self.inspection is not None and status is not Status.PASS:
-            _fill(self.inspection, compiled, yardsticks, judgement)
+            self._turns.run(
+                partial(_fill, self.inspection, compiled, yardsticks, judgement, self._turns)
+            )
         return Attempt(status, message, tuple(judgement.findings.values()))
 
     def _with_effect(self, attempt: Attempt, subject: Subject, compiled: CompiledRun) -> Attempt:
@@ -148,31 +174,58 @@ class Check:
             subject.notes.append(f"{lack}.")  # A wrong result is the greater news.
         return attempt
 
-    def _build(self) -> tuple[sizing.Plan, Subject]:
+    def _build(self) -> Subject:
         host = self.host
         with self._timed("build"):
-            self.case = self.procedure.adjusted(self.case)
-            backends.import_modules(self.case.imports)
-            device = devices.resolve_device(self.case.device)
-            device = devices.claim_card(device, host.card, host.card_memory)
-            reference = devices.resolve_reference_device(self.case.reference_device, device)
+            case = self.case = self.procedure.adjusted(self.case)
+            backends.import_modules(case.imports)
             build, footprint = self._builder()
-            card_memory = host.card_memory or max(devices.card_memories(device).values(), default=0)
-            host_memory = host.host_memory or psutil.virtual_memory().total
-            case = replace(self.case, device=str(device))
-            plan = sizing.plan_case(case, footprint, device, reference, card_memory, host_memory)
-            self.procedure.case = self.case = case = replace(case, size=plan.size)
+            self._has_footprint = footprint is not None
+            device = devices.indexed(devices.resolve_device(case.device), host.card)
+            # Until it is admitted, it must not touch the card: a context takes memory too.
+            on_cpu = case.reference_device == "cpu"
+            plan = self._plan(footprint, device, devices.CPU if on_cpu else device)
         host.enter_phase("build", plan.size)
-        self._reserve("compile", plan.host_bytes, plan.compile_card_bytes)
+        self._admit(plan.needs["host"], plan.needs.get("card", 0))
         with self._timed("build"):
-            seed_everything(case.seed)
-            workload = build(case)
-            subject = self.subject = Subject.of(workload, case, device, plan.reference_device)
-            self.procedure.take_from(workload)
+            devices.claim_card(device, None, host.card_memory)
+            reference = devices.resolve_reference_device(case.reference_device, device)
+            if reference != device and not on_cpu:
+                plan = self._plan(footprint, device, reference)
+            if plan.can_shrink:
+                host.offer("smaller")
+            self.procedure.case = self.case = replace(case, device=str(device), size=plan.size)
+            self._turns = Turns(host, allocator.allocator_of(device, host), plan.needs)
+            subject = self.subject = self._turns.run(lambda: self._subject(build, device, plan))
         subject.notes += [plan.note] if plan.note else []
         if self.inspection is not None:
             self.inspection.module, self.inspection.inputs = subject.module, subject.steps[0].inputs
-        return plan, subject
+        return subject
+
+    def _plan(
+        self,
+        footprint: Callable[[Case], Footprint] | None,
+        device: torch.device,
+        reference: torch.device,
+    ) -> sizing.Plan:
+        host = self.host
+        limits = Host(
+            card_memory=host.card_memory or max(devices.card_memories(device).values(), default=0),
+            host_memory=host.host_memory or psutil.virtual_memory().total,
+            measured=host.measured,
+            sizes_too_large=host.sizes_too_large,
+        )
+        case = replace(self.case, device=str(device))
+        return sizing.plan_case(case, footprint, device, reference, limits)
+
+    def _subject(
+        self, build: Callable[[Case], Workload], device: torch.device, plan: sizing.Plan
+    ) -> Subject:
+        self._turns.begin("build")
+        seed_everything(self.case.seed)
+        workload = build(self.case)
+        self.procedure.take_from(workload)
+        return Subject.of(workload, self.case, device, plan.reference_device)
 
     def _builder(self) -> tuple[Callable[[Case], Workload], Callable[[Case], Footprint] | None]:
         if (workload := self.workload) is not None:
@@ -182,27 +235,23 @@ class Check:
             return builder.build, None
         return builder.build, lambda case: self.procedure.footprint(builder.footprint(case))
 
-    def _reserve(self, stage: str, host_bytes: int, card_bytes: int) -> None:
-        cores = self.host.reserve(stage, host_bytes, card_bytes)
+    def _admit(self, host_bytes: int, card_bytes: int) -> None:
+        cores = self.host.admit(host_bytes, card_bytes)
         if cores is not None:
             torch.set_num_threads(cores)
             if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
                 torch_internals.set_compile_threads(cores)
 
-    def _release(self, stage: str, device: torch.device, elsewhere: int = 0) -> None:
-        peak = devices.vacate_card(device) + elsewhere
-        self._card_peak = max(self._card_peak, peak)
-        self.host.release(stage, peak)
-
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
         self._phase = phase
         self.host.enter_phase(phase, self._size())
-        start = time.perf_counter()
+        start = time.perf_counter() - self._turns.waited
         try:
             yield
         finally:
-            self._timings[phase] += time.perf_counter() - start  # type: ignore[assignment]
+            seconds = time.perf_counter() - self._turns.waited - start
+            self._timings[phase] += seconds  # type: ignore[assignment]
 
     def _size(self) -> str:
         return "" if self.case.size == "auto" else self.case.size
@@ -214,7 +263,8 @@ class Check:
             size=self._size(),
             compilation=dict(self._counts),
             timings={phase: round(seconds, 3) for phase, seconds in self._timings.items()},
-            peak_memory={"card": self._card_peak},
+            peak_memory={"card": self._turns.peak()},
+            stages=tuple(self._turns.stages),
         )
         if (subject := self.subject) is None:
             return attempt
@@ -236,10 +286,12 @@ def _fill(
     compiled: CompiledRun,
     yardsticks: list[Yardsticks],
     judgement: Judgement,
+    turns: Turns,
 ) -> None:
     def values(observation: Observation) -> dict[str, Tensor]:
         return {key: seen.value.cpu() for key, seen in observation.items()}
 
+    turns.begin("reference")
     worst = max(judgement.findings.values(), key=lambda finding: finding.ratio, default=None)
     runs = yardsticks[worst.call - 1 if worst else 0]
     inspection.inputs = runs.subject.steps[runs.call].inputs

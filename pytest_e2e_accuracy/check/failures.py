@@ -5,8 +5,7 @@ from __future__ import annotations
 import traceback
 from pathlib import Path
 
-import torch
-
+from pytest_e2e_accuracy.check.allocator import is_out_of_memory
 from pytest_e2e_accuracy.check.sizing import DoesNotFitError
 from pytest_e2e_accuracy.check.tape import ReplayError
 from pytest_e2e_accuracy.check.torch_internals import MovedApiError
@@ -22,14 +21,6 @@ _STATUS_OF_PHASE = {
     "compiled": Status.FAIL_TO_RUN,
     "reference": Status.INCONCLUSIVE,
 }
-# Libraries that allocate for themselves raise plain RuntimeErrors.
-_OUT_OF_MEMORY_TEXTS = (
-    "out of memory",
-    "can't allocate memory",
-    "_ALLOC_FAILED",
-    "OUT_OF_DEVICE_MEMORY",
-    "OUT_OF_HOST_MEMORY",
-)
 
 
 class FailedElsewhereError(Exception):
@@ -57,15 +48,9 @@ def failed_attempt(error: BaseException, phase: str) -> Attempt:
     lead = ""
     if isinstance(error, NoReferenceError) and error.__cause__ is not None:
         lead, error = "the model does not run in float64: ", error.__cause__
-    status = Status.OOM if _is_out_of_memory(error) else _STATUS_OF_PHASE[phase]
+    status = Status.OOM if is_out_of_memory(error) else _STATUS_OF_PHASE[phase]
     message = f"{lead}{type(error).__name__}: {error}".strip()
     return Attempt(status, message, traceback=_foreign_traceback(error), phase=phase)
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(t in str(error) for t in _OUT_OF_MEMORY_TEXTS)
 
 
 def _foreign_traceback(error: BaseException) -> str:

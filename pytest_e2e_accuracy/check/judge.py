@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor
 
 from pytest_e2e_accuracy.check.comparison import REFERENCE_NOT_FINITE, Suspect, compare
-from pytest_e2e_accuracy.check.step import Observation, unchanged
+from pytest_e2e_accuracy.check.step import Observation, on_host, unchanged
+from pytest_e2e_accuracy.check.turns import Turns
 from pytest_e2e_accuracy.check.verdict import BOTH_NOT_FINITE, Rule
 from pytest_e2e_accuracy.check.yardsticks import Yardsticks
 from pytest_e2e_accuracy.result import Finding, Status, Verdict
@@ -58,25 +60,51 @@ class Judgement:
 
 
 def judge(
-    compiled: Sequence[Observation], yardsticks: Sequence[Yardsticks], rule: Rule
+    compiled: Sequence[Observation],
+    yardsticks: Sequence[Yardsticks],
+    rule: Rule,
+    turns: Turns | None = None,
 ) -> Judgement:
-    judgement = Judgement()
+    judgement, turns = Judgement(), turns or Turns()
     for observation, runs in zip(compiled, yardsticks, strict=True):
-        outcomes = _first_look(observation, runs, rule, judgement)
-        suspects = {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}
-        if suspects:
-            judgement.unstable += _second_look(suspects, runs)
-        for outcome in outcomes.values():
-            finding = outcome if isinstance(outcome, Finding) else outcome.finding()
-            judgement.add(replace(finding, call=runs.call + 1))
+        turns.run(partial(_judge_call, observation, runs, rule, judgement, turns))
     return judgement
 
 
+def _judge_call(
+    compiled: Observation, runs: Yardsticks, rule: Rule, judgement: Judgement, turns: Turns
+) -> None:
+    """Adds no finding before its last run, so it can be repeated."""
+    subject = runs.subject
+    on_cpu = subject.reference_device != subject.device  # It may then take minutes.
+    with subject.weights.on_card():
+        if not on_cpu:
+            turns.begin("reference")
+        reference = runs.reference()
+        turns.begin("eager" if on_cpu else "comparison")
+        eager = runs.eager()
+        if on_cpu:
+            eager = on_host(eager)
+            subject.weights.unload()
+            turns.leave()
+        outcomes = _first_look(compiled, eager, reference, runs, rule, judgement)
+        del eager, reference
+        if suspects := {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}:
+            turns.begin("second_look")
+            judgement.unstable += _second_look(suspects, runs)
+    for outcome in outcomes.values():
+        finding = outcome if isinstance(outcome, Finding) else outcome.finding()
+        judgement.add(replace(finding, call=runs.call + 1))
+
+
 def _first_look(
-    compiled: Observation, runs: Yardsticks, rule: Rule, judgement: Judgement
+    compiled: Observation,
+    eager: Observation,
+    reference: Observation,
+    runs: Yardsticks,
+    rule: Rule,
+    judgement: Judgement,
 ) -> dict[str, Finding | Suspect]:
-    """Once it returns, the card holds the suspects' references and nothing else."""
-    reference, eager = runs.reference(), runs.eager()
     kinds = {key: seen.kind for run in (eager, reference, compiled) for key, seen in run.items()}
     buffers = runs.buffers
     failed_before = set(judgement.keys(Verdict.FAIL))

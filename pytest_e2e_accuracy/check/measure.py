@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_CHUNK_ELEMENTS = 2**24
+_CHUNK_ELEMENTS = 2**22
 _SHORTEST_ROW = 8
 _FILL_GAP = 1000.0
 
@@ -35,27 +35,31 @@ class Target:
         self._reference = _as_matrix(reference)
         self.fill = _fill_positions(self._reference)
         """Where the reference holds a mask's value, which would swamp every norm."""
-        self.size = self.distance(reference.new_zeros(()).expand(reference.shape))
 
     def distance(self, value: Tensor, other: Tensor | None = None) -> Distance:
         """From `value` to the reference, or to `other`."""
+        return self.distances([value], other)[0]
+
+    def distances(
+        self, values: Sequence[Tensor | None], other: Tensor | None = None
+    ) -> list[Distance]:
+        """All in one pass, since a card is slow to start and stop. None stands for zeros."""
         rows, columns = self._reference.shape
         if rows * columns == 0:
-            return Distance(0.0, 0.0, 0.0, 0.0, 0.0)
-        zeros = torch.zeros(4, dtype=torch.float64, device=self._reference.device)
-        along, length, row, element = zeros
-        column_squares = zeros.new_zeros(columns)
-        for reference, difference in self._differences(value, other):
-            along = along + torch.dot(difference.flatten(), reference.flatten())
-            length = length + torch.dot(reference.flatten(), reference.flatten())
-            squares = difference.square_()
-            row = torch.maximum(row, squares.sum(1).max())
-            element = torch.maximum(element, squares.max())
-            column_squares += squares.sum(0)
-        scale = torch.where(length > 0, (along / length.sqrt()).square(), 0.0)
-        parts = (column_squares.sum(), scale, row, column_squares.max(), element)
-        distance = Distance(*torch.stack(parts).sqrt().tolist())
-        return distance if all(map(math.isfinite, distance)) else INFINITE
+            return [Distance(0.0, 0.0, 0.0, 0.0, 0.0)] * len(values)
+        chunks, column_squares = [], self._reference.new_zeros((), dtype=torch.float64)
+        for reference, differences in self._differences(values, other):
+            along = (differences * reference).sum((1, 2))
+            length = reference.square().sum().expand(len(values))
+            squares = differences.square_()
+            chunks.append(
+                torch.stack([along, length, squares.sum(2).amax(1), squares.amax((1, 2))])
+            )
+            column_squares = squares.sum(1).add_(column_squares)
+        stacked = torch.stack(chunks)
+        of_columns = torch.stack([column_squares.sum(1), column_squares.amax(1)])
+        figures = torch.cat([stacked[:, :2].sum(0), stacked[:, 2:].amax(0), of_columns])
+        return [_distance(*parts) for parts in figures.T.tolist()]
 
     def same_fill(self, compiled: Tensor, eager: Tensor) -> bool:
         """A mask's value depends on the dtype, so eager's is the one to match."""
@@ -70,27 +74,35 @@ class Target:
             (torch.isclose(ours, theirs, rtol=0.02) | ((ours < lowest) & (theirs < lowest))).all()
         )
 
-    def _differences(self, value: Tensor, other: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
-        rows, columns = self._reference.shape
-        matrices = [
-            self._reference,
-            _as_matrix(value),
-            *([] if other is None else [_as_matrix(other)]),
-        ]
+    def _differences(
+        self, values: Sequence[Tensor | None], other: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some rows of the reference, and of each value's difference."""
+        (rows, columns), device = self._reference.shape, self._reference.device
+        matrices = [value if value is None else _as_matrix(value) for value in values]
+        origin = self._reference if other is None else _as_matrix(other)
         step = max(1, _CHUNK_ELEMENTS // columns)
         for start in range(0, rows, step):
-            reference, first, *second = (
-                matrix[start : start + step].to(self._reference.device).double()
-                for matrix in matrices
-            )
-            difference = first - (second[0] if second else reference)
+            part = slice(start, start + step)
+            reference = self._reference[part].double()
+            differences = reference.new_zeros(len(values), *reference.shape)
+            for difference, matrix in zip(differences, matrices, strict=True):
+                if matrix is not None:
+                    difference.copy_(matrix[part].to(device))
+            differences -= origin[part].to(device)
             if self.fill is not None:
-                fill = self.fill[start : start + step]
-                reference, difference = (
-                    reference.masked_fill(fill, 0),
-                    difference.masked_fill(fill, 0),
-                )
-            yield reference, difference
+                reference = reference.masked_fill(self.fill[part], 0)
+                differences.masked_fill_(self.fill[part], 0)
+            yield reference, differences
+
+
+def _distance(
+    along: float, length: float, row: float, element: float, total: float, column: float
+) -> Distance:
+    """From sums of squares, and the product with the reference."""
+    scale = abs(along) / math.sqrt(length) if length > 0 else 0.0
+    distance = Distance(math.sqrt(total), scale, *map(math.sqrt, (row, column, element)))
+    return distance if all(map(math.isfinite, distance)) else INFINITE
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:

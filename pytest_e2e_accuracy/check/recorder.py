@@ -128,4 +128,4 @@ def _has_rate(mask: Tensor, rate: float) -> bool:
     count = mask.numel()
     chance = 7 * sqrt(count * rate * (1 - rate)) + 3
     rounding = count / 200  # Of a threshold in bfloat16.
-    return abs(int(mask.sum()) - count * (1 - rate)) <= chance + rounding
+    return abs(int(mask.count_nonzero()) - count * (1 - rate)) <= chance + rounding

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_e2e_accuracy.check.allocator import is_out_of_memory
 from pytest_e2e_accuracy.check.precision import Precision
 from pytest_e2e_accuracy.check.torch_internals import (
     OperatorMode,
@@ -123,9 +124,9 @@ class _RandomRounding(OperatorMode):
         wide_kwargs = dict(zip(kwargs, map_arguments(widen, kwargs.values()), strict=True))
         try:
             return _as_list(operator(*wide_args, **wide_kwargs))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # Some kernels exist in few dtypes.
+        except RuntimeError as error:  # Some kernels exist in few dtypes.
+            if is_out_of_memory(error):
+                raise
             return None
 
     def _round_into(self, output: Tensor, exact: Tensor | None) -> None:

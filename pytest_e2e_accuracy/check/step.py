@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from pytest_e2e_accuracy.check.copying import convert, copy_inputs
 from pytest_e2e_accuracy.check.precision import Precision
-from pytest_e2e_accuracy.check.tensors import map_tensors, named_tensors, named_values
+from pytest_e2e_accuracy.check.tensors import fingerprints, map_tensors, named_tensors, named_values
+from pytest_e2e_accuracy.check.widened import Widened
 from pytest_e2e_accuracy.suites.workload import Inputs
 
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MANY = 2**20
 
 
 class Observed(NamedTuple):
@@ -49,11 +50,19 @@ class Step:
         if output.numel() == 1:
             return torch.full_like(output, self.gradient_scale)
         if (key, output.shape) not in self._signs:
-            generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed}{key}".encode()))
-            draws = torch.randint(8, output.shape, generator=generator, dtype=torch.int8)
-            self._signs[key, output.shape] = draws.mul_(2).sub_(7)
+            seed = zlib.crc32(f"{self.seed}{key}".encode())
+            self._signs[key, output.shape] = _eighths(output.shape, seed).mul_(2).sub_(7)
         scale = self.gradient_scale * 2.0 ** -round(math.log2(max(output.numel(), 1)) / 2 + 2)
         return self._signs[key, output.shape].to(output.device).to(output.dtype).mul_(scale)
+
+
+def _eighths(shape: torch.Size, seed: int) -> Tensor:
+    """Whole numbers below 8. Drawn one at a time, a language model's logits would take seconds."""
+    generator, count = torch.Generator().manual_seed(seed), shape.numel()
+    if count < _MANY:
+        return torch.randint(8, shape, generator=generator, dtype=torch.int8)
+    words = torch.empty(-(-count // 8), dtype=torch.int64).random_(generator=generator)
+    return words.view(torch.int8)[:count].view(shape).bitwise_and_(7)
 
 
 @dataclass
@@ -65,9 +74,12 @@ class Instance:
     precision: Precision
     forward: Callable[..., Any] | None = None
     """Stands in for `module`, as its compiled form does."""
+    _initial_fingerprints: dict[str, int] | None = field(default=None, init=False)
 
-    def __post_init__(self) -> None:
-        self._initial_fingerprints = _fingerprints(self.module)
+    def note_weights(self) -> None:
+        """Call this once they are in place. Those that then change become keys."""
+        if self._initial_fingerprints is None:
+            self._initial_fingerprints = _fingerprints(self.module)
 
     def run(
         self,
@@ -113,22 +125,19 @@ class Instance:
         for key, tensor in named_tensors(inputs, "input"):
             if key not in originals or not unchanged(tensor, originals[key]):
                 yield key, "input", tensor
-        fingerprints = _fingerprints(self.module)
+        now, before = _fingerprints(self.module), self._initial_fingerprints or {}
         for key, parameter in self.module.named_parameters():
-            if fingerprints[key] != self._initial_fingerprints.get(key):
+            if now.get(key) != before.get(key):
                 yield key, "parameter", parameter
 
 
+def on_host(observation: Observation) -> Observation:
+    return {k: Observed(kind, t.to("cpu", copy=True)) for k, (kind, t) in observation.items()}
+
+
 def _fingerprints(module: nn.Module) -> dict[str, int]:
-    """The sum of each parameter's bits: tells a change without a second copy of the weights."""
-    sums = {}
-    for name, parameter in module.named_parameters():
-        value = _dense(parameter.detach())
-        value = torch.view_as_real(value) if value.is_complex() else value
-        sums[name] = value.view(_INTEGER_OF_SIZE[value.itemsize]).sum()
-    # One transfer, since each waits for its turn on a shared card.
-    totals = torch.stack(list(sums.values())).tolist() if sums else []
-    return dict(zip(sums, totals, strict=True))
+    weights = module.named_parameters()
+    return fingerprints({k: _dense(w.detach()) for k, w in weights if not isinstance(w, Widened)})
 
 
 def seed_everything(seed: int) -> None:
@@ -185,6 +194,8 @@ def _number(value: bool | int | float) -> Tensor:
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Widened):
+        return tensor.clone()
     if hasattr(tensor, "device_mesh"):
         return _gathered(tensor)
     if tensor.is_nested:

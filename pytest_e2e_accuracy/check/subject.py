@@ -12,15 +12,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.check.allocator import is_out_of_memory
 from pytest_e2e_accuracy.check.copying import copy_inputs, copy_module
 from pytest_e2e_accuracy.check.devices import CPU
 from pytest_e2e_accuracy.check.fresh_inputs import fresh_inputs
 from pytest_e2e_accuracy.check.player import Player
 from pytest_e2e_accuracy.check.precision import PRECISIONS, Precision
 from pytest_e2e_accuracy.check.recorder import Recorder
+from pytest_e2e_accuracy.check.shared_weights import SharedWeights
 from pytest_e2e_accuracy.check.step import Instance, Observation, Step, call_with, unchanged
 from pytest_e2e_accuracy.check.tape import Tape
 from pytest_e2e_accuracy.suites.workload import Inputs, Workload
@@ -46,6 +48,7 @@ class Subject:
     """The fused attention kernels that each kind of run used."""
     dropouts: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    weights: SharedWeights = field(default_factory=SharedWeights)
 
     @classmethod
     def of(
@@ -67,10 +70,18 @@ class Subject:
         return cls(module, steps, precision, device, reference_device)
 
     def instance(
-        self, precision: Precision | None = None, device: torch.device | None = None
+        self,
+        precision: Precision | None = None,
+        device: torch.device | None = None,
+        given: dict[int, Tensor] | None = None,
     ) -> Instance:
         precision, device = precision or self.precision, device or self.device
-        return Instance(copy_module(self.module, device, precision.storage), device, precision)
+        if given is None and (precision, device) == (self.precision, self.device):
+            given = self.weights.narrow(self.module, device)
+        module = copy_module(self.module, device, precision.storage, given)
+        instance = Instance(module, device, precision)
+        instance.note_weights()
+        return instance
 
     def rehearse(self) -> None:
         """Run eagerly, before any compiler can be blamed, and fit the steps to the model."""
@@ -81,7 +92,8 @@ class Subject:
         while scale not in tried:
             tried.add(scale)
             first.gradient_scale = second.gradient_scale = scale
-            peak = self._run_both_steps()
+            with self.weights.on_card():
+                peak = self._run_both_steps()
             scale = _better_scale(scale, peak) if is_scaled else scale
         first.gradient_scale = second.gradient_scale = min(scale, first.gradient_scale)
 
@@ -99,9 +111,9 @@ class Subject:
         try:
             before, after = (_not_finite(instance.run(step)) for step in self.steps[-2:])
             accepted = after <= before
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             accepted = False
         if not accepted:
             self.steps.pop()
@@ -139,9 +151,9 @@ class Subject:
                 observation = instance.run(step, recorder)
                 peaks.append(_gradient_peak(observation))
                 self.random_operators |= recorder.operators
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             if first.training and first.input_gradients and _NO_DERIVATIVE.search(str(error)):
                 # A float input may be a mask, a weight or a target.
                 first.input_gradients = second.input_gradients = False

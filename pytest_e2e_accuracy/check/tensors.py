@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
+_LARGE = 2**18
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OPAQUE = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -63,3 +65,26 @@ def distinct_tensors(value: object) -> list[Tensor]:
 def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
     """A deep copy of `value` with `function` applied once to each distinct tensor."""
     return copy.deepcopy(value, {id(t): function(t) for t in distinct_tensors(value)})
+
+
+def is_large(weight: Tensor) -> bool:
+    """Worth sharing between runs, and plain enough for that."""
+    if type(weight) is not nn.Parameter or weight.layout != torch.strided:
+        return False
+    is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and weight.is_floating_point() and weight.numel() >= _LARGE
+
+
+def fingerprints(tensors: Mapping[T, Tensor]) -> dict[T, int]:
+    """The sum of each tensor's bits: tells a change without a second copy."""
+    sums = [_words(tensor.detach()).sum() for tensor in tensors.values()]
+    # One transfer, since each waits for its turn on a shared card.
+    return dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """As 64-bit words where it can be, since a sum of narrower ones first widens them all."""
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    if tensor.is_contiguous() and not tensor.storage_offset() and tensor.nbytes % 8 == 0:
+        return tensor.view(-1).view(torch.int64) if tensor.numel() else tensor.long()
+    return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])

@@ -20,6 +20,16 @@ _KEEPERS_OF_RANDOM_STATE = ("run_and_save_rng_state", "graphsafe_run_with_rng_st
 _COUNTERS = "torch._dynamo.utils:counters"
 _RANDOM = "torch._inductor.inductor_prims:random"
 _COMPILE = "torch._inductor.compile_fx:compile_fx"
+_SETTINGS_THAT_USE_THE_CARD = (
+    "freezing",
+    "cpp_wrapper",
+    "fx_wrapper",
+    "max_autotune",
+    "max_autotune_gemm",
+    "benchmark_fusion",
+    "triton.cudagraphs",
+    "triton.autotune_at_compile_time",
+)
 SizeOf = Callable[[Iterable[Any]], tuple[int, ...]]
 
 
@@ -81,6 +91,15 @@ def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def written_arguments(
+    operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Iterator[Any]:
+    named = named_arguments(operator, args, kwargs) if is_mutating(operator) else {}
+    for argument in operator._schema.arguments if named else ():
+        if argument.is_write and (value := named.get(argument.name)) is not None:
+            yield from value if isinstance(value, list | tuple) else [value]
+
+
 def named_arguments(
     operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -120,6 +139,37 @@ def inductor_settings() -> dict[str, Any]:
 def patch_inductor(settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
     patch: AbstractContextManager[Any] = torch._inductor.config.patch(dict(settings))
     return patch
+
+
+def needs_only_shapes(backend: Callable[..., Any]) -> bool:
+    """Whether it compiles without reading a weight, keeping its address or timing large tensors."""
+    if backend not in map(registered_backend, ("inductor", "aot_eager", "eager")):
+        return False
+    settings = inductor_settings()
+    return not any(settings.get(name) for name in _SETTINGS_THAT_USE_THE_CARD)
+
+
+def backward_with_forward() -> AbstractContextManager[Any]:
+    """Compile backward at once, and not when it first runs, with every activation on the card."""
+    return patch_known(torch._functorch.config, {"force_non_lazy_backward_lowering": True})
+
+
+def hollow(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor whose storage has a size and no memory, so that any read fails."""
+    storage = private("torch._C:_construct_storage_from_data_pointer")(0, device, like.nbytes)
+    tensor = torch.empty(0, dtype=like.dtype, device=device)
+    tensor.set_(storage, 0, like.shape, like.stride())
+    with suppress(MovedApiError):  # CUDA builds can raise an error where others crash.
+        forbid = private("torch._C:_set_storage_data_ptr_access_error_msg")
+        forbid(storage._cdata, "a weight was read while it was off the card")
+    return tensor
+
+
+def drop_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps one for good, cut from a cached block of any size, which it then pins."""
+    if device.type == "cuda":
+        with suppress(MovedApiError):
+            private("torch._C:_cuda_clearCublasWorkspaces")()
 
 
 def set_compile_threads(count: int) -> None:

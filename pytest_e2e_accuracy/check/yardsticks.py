@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pytest_e2e_accuracy.check.allocator import is_out_of_memory
 from pytest_e2e_accuracy.check.devices import CPU
 from pytest_e2e_accuracy.check.float64 import everything_in_float64
 from pytest_e2e_accuracy.check.precision import FLOAT64
@@ -16,7 +17,7 @@ from pytest_e2e_accuracy.check.rounding import random_rounding
 from pytest_e2e_accuracy.check.step import Observation
 from pytest_e2e_accuracy.check.subject import Subject
 from pytest_e2e_accuracy.check.tape import ReplayError, Tape
-from pytest_e2e_accuracy.check.tensors import named_tensors
+from pytest_e2e_accuracy.check.tensors import is_large, named_tensors
 
 
 class NoReferenceError(Exception):
@@ -44,23 +45,32 @@ class Yardsticks:
 
     def reference(self) -> Observation:
         subject, first_error = self.subject, None
+        if any(map(is_large, subject.module.parameters())):
+            try:
+                return self._in_float64(subject.reference_device, widen=True, lean=True)
+            except Exception as error:  # The model may change its weights, or take their address.
+                if is_out_of_memory(error):
+                    raise
         # Some devices lack single float64 operators, and some models reinterpret float32 bits.
         for widen in (True, False):
             for device in dict.fromkeys((subject.reference_device, CPU)):
-                arithmetic = everything_in_float64() if widen else None
                 try:
-                    instance = subject.instance(FLOAT64, device)
-                    observation = subject.observe(
-                        self.call, self.tapes, "reference", instance, arithmetic
-                    )
-                except torch.OutOfMemoryError:
-                    raise
+                    observation = self._in_float64(device, widen=widen)
                 except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
                     first_error = first_error or error
                 else:
                     subject.reference_device = device
                     return observation
         raise NoReferenceError from first_error
+
+    def _in_float64(self, device: torch.device, *, widen: bool, lean: bool = False) -> Observation:
+        subject = self.subject
+        weights = subject.weights.wide(subject.module, device) if lean else None
+        instance = subject.instance(FLOAT64, device, weights)
+        arithmetic = everything_in_float64() if widen else None
+        return subject.observe(self.call, self.tapes, "reference", instance, arithmetic)
 
     def eager(self, repetition: int = 0) -> Observation:
         """Should be the same for each `repetition`, which tells the runs apart for a cache."""
@@ -73,7 +83,7 @@ class Yardsticks:
         arithmetic = random_rounding(subject.precision, seed=sample)
         try:
             return subject.observe(self.call, self.tapes, "rounded", instance, arithmetic)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, AssertionError, ReplayError):
+        except (RuntimeError, ValueError, AssertionError, ReplayError) as error:
+            if is_out_of_memory(error):
+                raise
             return {}  # Noise can trip a model's own checks. Fewer samples only tighten the bound.

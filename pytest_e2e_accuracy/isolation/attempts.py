@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import signal
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.isolation.admission import Alone
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
 from pytest_e2e_accuracy.isolation.output import is_stack_dump
+from pytest_e2e_accuracy.isolation.scheduling.ticket import Alone
 from pytest_e2e_accuracy.result import Attempt, Status
 
 _STOPPED_SHORT = (
@@ -31,6 +32,8 @@ class Retry:
     reason: str
     alone: Alone = ""
     fresh_cache: bool = False
+    unparked: bool = False
+    sizes_too_large: int = 0
 
 
 def attempt_of(case: Case, ending: Ending, around: Circumstances) -> Attempt:
@@ -64,15 +67,28 @@ def stopped_short(attempt: Attempt) -> bool:
 
 
 def next_try(
-    last: Retry, attempt: Attempt, around: Circumstances, *, card_was_lost: bool = False
+    last: Retry,
+    attempt: Attempt,
+    around: Circumstances,
+    remedies: Collection[str] = (),
+    *,
+    card_was_lost: bool = False,
 ) -> Retry | None:
-    """How to run it again, if others may be to blame. Each remedy is tried once, and then kept."""
+    """How to run it again, if we or others may be to blame. A remedy is tried once, and kept."""
     if not last.alone and (retry := _retry_alone(attempt, around, card_was_lost)):
-        return replace(retry, fresh_cache=last.fresh_cache)
+        return replace(last, reason=retry.reason, alone=retry.alone)
+    if attempt.status is Status.OOM and "smaller" in remedies:
+        sizes = last.sizes_too_large + 1
+        return replace(last, reason=f"at size {attempt.size}", alone="", sizes_too_large=sizes)
     broke = attempt.status in (Status.FAIL_TO_RUN, Status.CRASH) and attempt.phase == "compiled"
     suspect = around.cache_suspect or _DAMAGED_FILE.search(attempt.message)
+    if broke and "unparked" in remedies:
+        reason = "with its weights off the card while it compiled"
+        return replace(
+            last, reason=reason, unparked=True, fresh_cache=last.fresh_cache or bool(suspect)
+        )
     if broke and suspect and not last.fresh_cache:
-        return Retry("with a kernel cache that may be damaged", last.alone, fresh_cache=True)
+        return replace(last, reason="with a kernel cache that may be damaged", fresh_cache=True)
     return None
 
 
@@ -101,7 +117,8 @@ def _retry_alone(attempt: Attempt, around: Circumstances, card_was_lost: bool) -
 def note_on(first: Attempt, retry: Retry) -> str:
     how = " and ".join(["alone"] * bool(retry.alone) + ["with an empty cache"] * retry.fresh_cache)
     keys = f" ({', '.join(first.failing_keys)})" if first.failing_keys else ""
-    return f"Run again {how}: the first try ended in {first.status}{keys} {retry.reason}."
+    again = f"Run again {how}".strip()
+    return f"{again}: the first try ended in {first.status}{keys} {retry.reason}."
 
 
 def _lost(case: Case, ending: Ending, around: Circumstances) -> Attempt:

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.host import Grant, Holding, Host
 from pytest_e2e_accuracy.isolation import processes
-from pytest_e2e_accuracy.isolation.channel import Channel
+from pytest_e2e_accuracy.isolation.channel import Channel, Message
 from pytest_e2e_accuracy.isolation.job import Job
 
 DUMP_STACKS = signal.SIGUSR2
@@ -34,23 +34,34 @@ class SharedHost(Host):
     def enter_phase(self, phase: str, size: str) -> None:
         self.parent.send({"kind": "phase", "phase": phase, "size": size})
 
-    def reserve(self, stage: str, host_bytes: int, card_bytes: int) -> int | None:
-        amounts = {"host_bytes": int(host_bytes), "card_bytes": int(card_bytes)}
-        self.parent.send({"kind": "reserve", "stage": stage, **amounts})
-        grant = self.parent.receive()
-        if grant is None:
-            os._exit(1)
-        self.parent.send({"kind": "resumed"})
-        cores: int | None = grant["cores"]
+    def offer(self, remedy: str) -> None:
+        self.parent.send({"kind": "offer", "remedy": remedy})
+
+    def admit(self, host_bytes: int, card_bytes: int) -> int | None:
+        request = {"kind": "admit", "host_bytes": host_bytes, "card_bytes": card_bytes}
+        cores: int | None = self._wait_for(request)["cores"]
         return cores
+
+    def reserve(self, wanted: int, least: int, holding: Holding) -> Grant | None:
+        request = {"kind": "reserve", "wanted": wanted, "least": least, "holding": holding}
+        grant = self._wait_for(request)["grant"]
+        return grant and Grant(*grant)
+
+    def release(self, holding: Holding) -> None:
+        self.parent.send({"kind": "release", "holding": holding})
 
     def cores(self) -> int:
         """The share by now. It grows as the run's other cases finish, and never shrinks."""
         self.parent.send({"kind": "cores"})
         return int((self.parent.receive() or {"cores": 1})["cores"])
 
-    def release(self, stage: str, card_peak: int) -> None:
-        self.parent.send({"kind": "release", "stage": stage, "card_peak": int(card_peak)})
+    def _wait_for(self, request: Message) -> Message:
+        self.parent.send(request)
+        answer = self.parent.receive()
+        if answer is None:
+            os._exit(1)
+        self.parent.send({"kind": "resumed"})
+        return answer
 
 
 def live(control: int, output: int, lifeline: int, *, forked: bool = True) -> NoReturn:

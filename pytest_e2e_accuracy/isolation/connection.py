@@ -65,6 +65,15 @@ class Connection:
             self._listen(timeout=1.0)
         raise SupervisorLostError
 
+    def peek(self, request: Message, patience: float = 1.0) -> Message | None:
+        """As `ask`, for what is not worth starting a supervisor or waiting for one."""
+        with contextlib.suppress(OSError):
+            if channel := self._connect():
+                with channel.socket:
+                    channel.send(request)
+                    return (channel.receive(patience) or {}).get("reply")
+        return None
+
     def ensure_attached(self) -> None:
         with self._lock:
             self._listen(timeout=0)

@@ -6,21 +6,28 @@ import gc
 import os
 import pkgutil
 import socket
+import tempfile
 import traceback
+from pathlib import Path
 from typing import Any
 
-from pytest_e2e_accuracy.isolation import child, processes
+from pytest_e2e_accuracy.isolation import bytecode, child, processes
 from pytest_e2e_accuracy.isolation.channel import Channel
+from pytest_e2e_accuracy.isolation.limits import usable_cores
 
 
 def serve(control: int, lifeline: int) -> None:
     processes.die_with(lifeline)
     supervisor = Channel(socket.socket(fileno=control))
+    helpers = bytecode.compile_in_parallel(Path(tempfile.gettempdir(), "bytecode"), usable_cores())
     while request := supervisor.receive():
         if "preload" in request:
             _preload(*request["preload"])
             supervisor.send({"done": True})
         else:
+            while helpers:  # What they have yet to compile was not needed.
+                processes.send_signal(helpers[-1])
+                os.waitpid(helpers.pop(), 0)
             supervisor.send({"pid": _fork(supervisor, lifeline)})
             while supervisor.descriptors:
                 os.close(supervisor.descriptors.pop())

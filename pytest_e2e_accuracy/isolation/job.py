@@ -42,6 +42,9 @@ class Ending:
     waiting: float = 0.0
     peak_memory: int = 0
     """Resident bytes."""
+    cpu_seconds: float = 0.0
+    remedies: list[str] = field(default_factory=list)
+    """What the child gave to `Host.offer`."""
     left_processes: bool = False
     """Processes that it had started were still running, and were killed."""
 

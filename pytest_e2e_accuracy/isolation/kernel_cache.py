@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_e2e_accuracy.isolation.limits import GIB
+from pytest_e2e_accuracy.host import GIB
 from pytest_e2e_accuracy.isolation.scratch import Scratch
 
 _CASES_BETWEEN_WEIGHINGS = 25

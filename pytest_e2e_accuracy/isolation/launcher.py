@@ -20,8 +20,12 @@ _TIME_TO_PRELOAD = 600.0
 _TIME_TO_FORK = 30.0
 _FORK_SERVER_STARTS = 2
 
-# Threads that spin while they wait make a case many times slower once other work shares the cores.
-_DEFAULT_ENVIRON = {"OMP_WAIT_POLICY": "PASSIVE"}
+_DEFAULT_ENVIRON = {
+    # Threads that spin while they wait make a case many times slower once others share the cores.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Huge pages for large tensors. A copy to the host is otherwise mostly page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
 
 class ForkServerError(OSError):

@@ -11,10 +11,11 @@ from typing import Any
 
 import psutil
 
+from pytest_e2e_accuracy.host import GIB
 from pytest_e2e_accuracy.isolation import cgroups
 
-GIB = 2**30
 _MEMORY_OF_A_WORKER = 2 * GIB
+_CORES_FOR_A_SPARE_WORKER = 8
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Limits:
     cache_dir: Path | str | None = None
     """Where kernels are kept from run to run. Without it nothing compiled outlives the run."""
     recorded_peaks: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """From `estimates.recorded_peaks`."""
+    """From `scheduling.peaks.recorded_peaks`."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -46,6 +47,11 @@ def usable_memory() -> int:
     return int(min(psutil.virtual_memory().available, cgroups.free_memory()))
 
 
-def worker_count() -> int:
-    """A case compiles on one core, so: one worker a core, as far as memory goes."""
-    return max(1, min(usable_cores(), usable_memory() // _MEMORY_OF_A_WORKER))
+def workers_for(cores: int, *, may_wait: bool) -> int:
+    """A case compiles on one core. A few more workers fill the waits for a card."""
+    return cores + cores // _CORES_FOR_A_SPARE_WORKER * may_wait
+
+
+def worker_count(*, may_wait: bool = False) -> int:
+    wanted = workers_for(usable_cores(), may_wait=may_wait)
+    return max(1, min(wanted, usable_memory() // _MEMORY_OF_A_WORKER))

@@ -19,6 +19,7 @@ from pytest_e2e_accuracy.isolation.channel import Message
 from pytest_e2e_accuracy.isolation.connection import Connection, SupervisorLostError
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending, Job
 from pytest_e2e_accuracy.isolation.limits import Limits
+from pytest_e2e_accuracy.isolation.scheduling.idle import Load
 from pytest_e2e_accuracy.isolation.scratch import Scratch
 from pytest_e2e_accuracy.result import Attempt, Triage
 
@@ -74,10 +75,17 @@ class Machine:
         """Say how many cases can still run at once: the fewer of those left and the workers."""
         self.connection.tell({"unfinished": unfinished})
 
+    def load(self) -> Load | None:
+        """None if the supervisor has just died. Any thread may ask."""
+        reply = self.connection.peek({"kind": "load"})
+        return Load(**reply) if reply else None
+
+    def begin_probe(self, case: Case) -> None:
+        """So that torch is imported while the workers start."""
+        self.connection.peek(self._probe_request(case), patience=0)
+
     def probe(self, case: Case) -> Probe:
-        settings = Case("", "", **{name: getattr(case, name) for name in _PROBED_SETTINGS})
-        job = self._job("probe", settings, _TIME_TO_PROBE)
-        report = self._insist({"kind": "probe", "case": settings.to_json(), "job": vars(job)})
+        report = self._insist(self._probe_request(case))
         if "error" in report:
             raise InputError(report["error"].strip())
         del report["doubt"]
@@ -101,11 +109,18 @@ class Machine:
             probe = self.probe(case)
             with self._staging() as staging:
                 job = self._job("check", case, timeout, evidence=staging, probe=probe)
+                remedies = {
+                    "may_park": bool(probe.cards) and not options.unparked,
+                    "sizes_too_large": options.sizes_too_large,
+                }
+                job = replace(job, host={**job.host, **remedies})
                 ending, around = self._execute(job, probe, options, case, on_output)
                 waited += ending.waiting
                 attempt = attempts.attempt_of(case, replace(ending, waiting=waited), around)
                 card_was_lost = self._card_was_lost(case, attempt, around.card, notes)
-                retry = attempts.next_try(options, attempt, around, card_was_lost=card_was_lost)
+                retry = attempts.next_try(
+                    options, attempt, around, ending.remedies, card_was_lost=card_was_lost
+                )
                 if retry is None:
                     attempt = replace(attempt, notes=(*attempt.notes, *notes))
                     wanted = keep_evidence or attempts.has_failed(attempt)
@@ -126,6 +141,11 @@ class Machine:
         if ending.returned:
             return Triage.from_json(ending.value)
         return Triage(notes=[f"Triage stopped: {ending.cause}"], seconds=ending.seconds)
+
+    def _probe_request(self, case: Case) -> Message:
+        settings = Case("", "", **{name: getattr(case, name) for name in _PROBED_SETTINGS})
+        job = self._job("probe", settings, _TIME_TO_PROBE)
+        return {"kind": "probe", "case": settings.to_json(), "job": vars(job)}
 
     def _job(
         self,

@@ -6,35 +6,23 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.host import Holding
 from pytest_e2e_accuracy.isolation import processes
-from pytest_e2e_accuracy.isolation.admission import Admission, Ticket
 from pytest_e2e_accuracy.isolation.channel import Channel, Message, readable
-from pytest_e2e_accuracy.isolation.estimates import HOST, Estimates, ran_to_the_end
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending, Job
 from pytest_e2e_accuracy.isolation.kernel_cache import KernelCache
 from pytest_e2e_accuracy.isolation.launcher import Launcher
-from pytest_e2e_accuracy.isolation.limits import GIB, Limits, usable_cores, usable_memory
+from pytest_e2e_accuracy.isolation.limits import Limits, usable_cores, usable_memory
+from pytest_e2e_accuracy.isolation.scheduling.admission import Admission
+from pytest_e2e_accuracy.isolation.scheduling.idle import IdleClock, Load
+from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, interpreter_bytes
+from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket
 from pytest_e2e_accuracy.isolation.scratch import Scratch, cache_variables, private_temp
-
-# What a check's estimates leave out: the interpreter with a compiler or a driver beside it, and
-# on the card the libraries' workspaces.
-_HOST_BASE_ON_CPU = GIB
-_HOST_BASE_ON_CARD = 2 * GIB
-_CARD_BASE = GIB // 4
-
-
-@dataclass
-class _Footprint:
-    """What one job was estimated to need, and what it took."""
-
-    case: Case | None
-    size: str = ""
-    estimates: dict[str, int] = field(default_factory=dict)
-    peaks: dict[str, int] = field(default_factory=dict)
+from pytest_e2e_accuracy.result import Attempt
 
 
 class Runner:
@@ -44,7 +32,8 @@ class Runner:
         self._limits = limits
         self._memory = usable_memory()
         self._admission = Admission(usable_cores(), self._memory, limits.cases_per_card)
-        self._estimates = Estimates(limits.recorded_peaks)
+        self._clock = IdleClock(self._admission)
+        self._peaks = Peaks(limits.recorded_peaks)
         self._kernels = KernelCache(scratch, Path(limits.cache_dir) if limits.cache_dir else None)
         self._changed = threading.Condition()
         self._asking: dict[Ticket, Channel] = {}
@@ -56,6 +45,10 @@ class Runner:
     def expect(self, unfinished: int) -> None:
         with self._admitting() as admission:
             admission.expected = unfinished
+
+    def load(self) -> Load:
+        with self._admitting():
+            return self._clock.load()
 
     def is_retired(self, card: int) -> bool:
         return card in self._admission.retired
@@ -94,7 +87,7 @@ class Runner:
                 return Ending(error="not run: every card is retired"), Circumstances()
             with self._kernels.use(fresh=fresh_cache) as kernels:
                 with self._folders(job, kernels.folder) as job:
-                    ending = self._supervise(job, ticket, client, _Footprint(case), on_output)
+                    ending = self._supervise(job, ticket, client, case, on_output)
                 kernels.suspect |= self._scratch.is_nearly_full()
                 cache_suspect = kernels.suspect
                 kernels.suspect |= ending.left_processes and not ending.returned
@@ -126,12 +119,16 @@ class Runner:
         job: Job,
         ticket: Ticket,
         client: Channel,
-        footprint: _Footprint,
+        case: Case | None,
         on_output: Callable[[bytes], None] | None,
     ) -> Ending:
-        card_memory = None if ticket.card is None else ticket.cards[ticket.card]
-        share = {"card_memory": card_memory, "host_memory": self._memory}
-        job = replace(job, host={**job.host, "card": ticket.card, **share})
+        share = {
+            "card": ticket.card,
+            "card_memory": None if ticket.card is None else ticket.cards[ticket.card],
+            "host_memory": self._memory,
+            "measured": self._peaks.of(case) if case else {},
+        }
+        job = replace(job, host={**job.host, **share})
         with self.launcher.child(job) as child:
 
             def on_message(message: Message) -> None:
@@ -139,47 +136,42 @@ class Runner:
                     client.send({"admitted": True})
                 with self._admitting():
                     self._asking[ticket] = child.channel
-                    self._handle(message, ticket, footprint)
+                    self._handle(message, ticket)
 
             ending = child.watch(job, on_message, on_output, client)
         with self._admitting() as admission:
+            self._clock.busy += ending.cpu_seconds
             if ending.timed_out:
                 admission.report_hang(ticket)
-            if footprint.case and ending.returned and ran_to_the_end(ending.value["status"]):
-                for stage, peak in {**footprint.peaks, HOST: ending.peak_memory}.items():
-                    estimate = footprint.estimates.get(stage, 0)
-                    self._estimates.learn(footprint.case, footprint.size, stage, estimate, peak)
+        if case and ending.returned:
+            attempt = Attempt.from_json(ending.value)
+            peak_memory = {**attempt.peak_memory, "host": ending.peak_memory}
+            self._peaks.learn(case, replace(attempt, peak_memory=peak_memory))
         return ending
 
-    def _handle(self, message: Message, ticket: Ticket, footprint: _Footprint) -> None:
+    def _handle(self, message: Message, ticket: Ticket) -> None:
+        admission = self._admission
         match message["kind"]:
-            case "phase":
-                footprint.size = message["size"]
+            case "admit":
+                host_bytes = interpreter_bytes(ticket.card is not None) + message["host_bytes"]
+                admission.admit(ticket, host_bytes, message["card_bytes"])
             case "reserve":
-                stage = message["stage"]
-                base = _HOST_BASE_ON_CPU if ticket.card is None else _HOST_BASE_ON_CARD
-                host = self._estimate(footprint, HOST, base + message["host_bytes"])
-                card = self._estimate(footprint, stage, _CARD_BASE + message["card_bytes"])
-                self._admission.reserve(ticket, stage, host, card, time.monotonic())
-            case "cores":
-                self._asking[ticket].send({"cores": self._admission.widen(ticket)})
+                holding = Holding(*message["holding"])
+                admission.reserve(ticket, message["wanted"], message["least"], holding)
             case "release":
-                footprint.peaks[message["stage"]] = message["card_peak"]
-                self._admission.release(ticket)
-
-    def _estimate(self, footprint: _Footprint, stage: str, estimate: int) -> int:
-        footprint.estimates[stage] = estimate
-        if footprint.case is None:
-            return estimate
-        return self._estimates.correct(footprint.case, footprint.size, stage, estimate)
+                admission.release(ticket, Holding(*message["holding"]))
+            case "cores":
+                self._asking[ticket].send({"cores": admission.widen(ticket)})
 
     @contextlib.contextmanager
     def _admitting(self) -> Iterator[Admission]:
         """Change the admission's state, then wake whoever may go on because of it."""
         with self._changed:
+            self._clock.tick(time.monotonic())
             yield self._admission
-            for ticket in self._admission.advance(time.monotonic()):
-                self._asking[ticket].send({"cores": ticket.threads})
+            for ticket in self._admission.advance():
+                self._asking[ticket].send({"cores": ticket.threads, "grant": ticket.grant})
+            self._clock.tick(time.monotonic())
             self._changed.notify_all()
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.host import Holding, Host
 from pytest_e2e_accuracy.isolation.channel import Message
 from pytest_e2e_accuracy.isolation.job import Ending, Job
 from pytest_e2e_accuracy.isolation.scratch import cache_variables, private_temp
@@ -32,20 +32,22 @@ def run_subjob(
     """
     shares = {field.name: getattr(host, field.name) for field in fields(Host)}
     shares["evidence"] = host.evidence and str(host.evidence)
-    stage: str | None = None
     cores: int | None = None
 
     def on_message(message: Message) -> None:
-        nonlocal stage, cores
-        if message["kind"] == "reserve":
-            stage = message["stage"]
-            cores = host.reserve(message["stage"], message["host_bytes"], message["card_bytes"])
-            child.channel.send({"cores": cores})
-        elif message["kind"] == "cores":
-            child.channel.send({"cores": cores or 1})
-        elif message["kind"] == "release":
-            stage = None
-            host.release(message["stage"], message["card_peak"])
+        nonlocal cores
+        match message["kind"]:
+            case "admit":
+                cores = host.admit(message["host_bytes"], message["card_bytes"])
+                child.channel.send({"cores": cores})
+            case "reserve":
+                holding = Holding(*message["holding"])
+                grant = host.reserve(message["wanted"], message["least"], holding)
+                child.channel.send({"grant": grant})
+            case "release":
+                host.release(Holding(*message["holding"]))
+            case "cores":
+                child.channel.send({"cores": cores or 1})
 
     with private_temp(Path(tempfile.gettempdir())) as temp:
         environ = {
@@ -62,5 +64,4 @@ def run_subjob(
             return child.watch(job, on_message)
         finally:
             child.close()
-            if stage is not None:
-                host.release(stage, 0)
+            host.release(Holding())

@@ -82,6 +82,8 @@ class Supervisor:
             threading.Event().wait()
 
     def _reply_to(self, request: Message, client: Channel) -> Message:
+        if request["kind"] == "load":
+            return vars(self._runner.load())
         job = Job(**request["job"])
         if request["kind"] == "probe":
             return self._prober.report(Case.from_json(request["case"]), job)

@@ -25,6 +25,8 @@ _TIME_TO_DUMP_STACKS = 0.3
 _MOST_DUMPS = 9
 _TIME_TO_EXIT = 10.0
 _PIPE_CHUNK = 2**16
+_REQUESTS = ("admit", "reserve")
+"""The child waits for the answer, and its clock stands still."""
 
 
 def spawn_is_forced() -> bool:
@@ -102,6 +104,7 @@ class Child:
                 self._exit = {"signal": -code} if code < 0 else {"exit_code": code}
                 unit = 1 if sys.platform == "darwin" else 1024
                 self._exit["peak_memory"] = usage.ru_maxrss * unit
+                self._exit["cpu_seconds"] = usage.ru_utime + usage.ru_stime
                 if self._spawned:
                     self._spawned.returncode = code
         return self._exit is not None
@@ -173,7 +176,7 @@ class _Watch:
 
     def finish(self) -> Ending:
         while message := self._channel.receive(timeout=0):
-            if message["kind"] != "reserve":
+            if message["kind"] not in _REQUESTS:
                 self._handle(message)
         # Bounded, since a grandchild that left the process group may still be printing.
         for _ in range(32):
@@ -205,7 +208,10 @@ class _Watch:
         match message["kind"]:
             case "phase":
                 self._ending = replace(self._ending, phase=message["phase"], size=message["size"])
-            case "reserve":
+            case "offer":
+                remedies = [*self._ending.remedies, message["remedy"]]
+                self._ending = replace(self._ending, remedies=remedies)
+            case kind if kind in _REQUESTS:
                 self._waiting_since = time.monotonic()
             case "resumed" if self._waiting_since:
                 self._waited += time.monotonic() - self._waiting_since

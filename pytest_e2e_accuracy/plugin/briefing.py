@@ -25,8 +25,7 @@ class Briefing:
     limits: Limits
     root: Path
     """The controller's folder of evidence."""
-    probe: Probe | None
-    """None for a remote worker, which probes its own machine."""
+    is_remote: bool
     suite_files: dict[str, bytes]
     pytest_options: dict[str, Any]
     last_failed: LastFailed | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import uuid
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
@@ -21,7 +22,9 @@ from pytest_e2e_accuracy.plugin.progress import Progress, say
 from pytest_e2e_accuracy.plugin.resume import resume
 from pytest_e2e_accuracy.plugin.runner import attach, wants_debug_output
 from pytest_e2e_accuracy.plugin.usage import usage_errors
+from pytest_e2e_accuracy.reports.speed import core_use
 from pytest_e2e_accuracy.reports.text import summary
+from pytest_e2e_accuracy.result import Result
 
 
 class Controller:
@@ -35,6 +38,8 @@ class Controller:
         self._resources = ExitStack()
         """Given back before the reports are written."""
         self._machine: Machine | None = None
+        self._began = time.monotonic()
+        self._core_use = ""
         self._said: set[str] = set()
         self._closing_lines: list[str] = []
 
@@ -64,18 +69,39 @@ class Controller:
 
     @usage_errors()
     def start_machine(self, workers: int) -> Machine:
-        """For the cases that run on this machine. Bad devices and backends are found here."""
+        """For the cases that run on this machine. `await_probe` must follow."""
         machine = self._machine = attach(self.config, self.run_id, self.limits, owner=True)
         self._resources.callback(machine.close)
-        self.meet("controller", machine.probe(self.plan.template))
+        machine.begin_probe(self.plan.template)
 
         def expect(*_: object) -> None:
             with suppress(InputError):  # No supervisor starts: each case will say so itself.
                 machine.expect(min(workers, len(self.ledger.unfinished)))
 
+        def note_core_use(_: Result) -> None:
+            if not self.ledger.unfinished and (load := machine.load()) and load.busy:
+                self._core_use = core_use(
+                    cores=load.cores,
+                    workers=workers,
+                    start_up=time.monotonic() - self._began - load.seconds,
+                    seconds=load.seconds,
+                    busy=load.busy,
+                    idle=load.idle,
+                    unasked=load.unasked,
+                    has_card=bool(self.ledger.probe.cards),
+                    card_is_capped=bool(self.limits.card_memory),
+                )
+
+        self.progress.waits = lambda: load.waiting if (load := machine.load()) else {}
         self.ledger.on_begin.append(expect)
-        self.ledger.on_result.append(expect)
+        self.ledger.on_result += [expect, note_core_use]
         return machine
+
+    @usage_errors()
+    def await_probe(self) -> None:
+        """Bad devices and backends are found here."""
+        if self._machine:
+            self.meet("controller", self._machine.probe(self.plan.template))
 
     def meet(self, name: str, probe: Probe) -> None:
         is_new = probe not in self.ledger.probes.values()
@@ -137,6 +163,8 @@ class Controller:
         terminalreporter.section("e2e-accuracy")
         for line in summary(self.ledger.run()):
             terminalreporter.line(line)
+        if self._core_use:
+            terminalreporter.line(self._core_use)
         if wants_debug_output():
             say(self.config, f"Each case's whole log is under {self.root}")
         for line in self._closing_lines:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import pickle
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.isolation.limits import usable_memory
+from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
+from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks
 from pytest_e2e_accuracy.plugin import artifacts, reruns, transport
 from pytest_e2e_accuracy.plugin.briefing import LIFELINE, Briefing, Greeting, suite_files
 from pytest_e2e_accuracy.plugin.controller import Controller
 from pytest_e2e_accuracy.plugin.last_failed import LastFailed
 from pytest_e2e_accuracy.plugin.options import BRIEFING
 from pytest_e2e_accuracy.plugin.progress import say
-from pytest_e2e_accuracy.plugin.scheduler import LongestFirst, Node
+from pytest_e2e_accuracy.plugin.scheduler import Node, OneAtATime
 from pytest_e2e_accuracy.plugin.usage import usage_errors
 
 # These may come from an ini file or the environment, which a remote worker does not have.
@@ -29,14 +33,20 @@ class Distribution:
         self._controller = controller
         self._ledger = controller.ledger
         self._workers = 0
+        self._all_are_local = False
         self._lifelines: dict[Node, Any] = {}
         self._collected: set[str] | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         self._workers = self._controller.progress.workers = len(specs)
+        self._all_are_local = all(map(_is_local, specs))
         if local := sum(map(_is_local, specs)):
             self._controller.start_machine(local)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        self._controller.await_probe()
 
     def pytest_configure_node(self, node: Node) -> None:
         controller, spec = self._controller, node.gateway.spec
@@ -50,7 +60,7 @@ class Distribution:
             run_id=controller.run_id + set_up,
             limits=controller.limits,
             root=controller.root,
-            probe=self._ledger.probe if local else None,
+            is_remote=not local,
             suite_files={} if local else suite_files(controller.plan.template.source),
             pytest_options={**options, **reruns.options_for_workers(controller.config)},
             last_failed=None if local else LastFailed.of(controller.config),
@@ -59,12 +69,24 @@ class Distribution:
         node.workerinput[LIFELINE] = self._lifelines[node] = node.gateway.newchannel()
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config) -> LongestFirst | None:
-        if self._controller.plan.has_own_tests or config.option.dist != "load":
+    def pytest_xdist_make_scheduler(self, config: pytest.Config) -> OneAtATime | None:
+        controller = self._controller
+        if controller.plan.has_own_tests or config.option.dist != "load":
             return None
-        in_given_order = config.getoption("failedfirst", False)
-        estimate = (lambda _: 0.0) if in_given_order else self._controller.history.estimate
-        return LongestFirst(config, self._workers, estimate, self._ledger.results.__contains__)
+        order, device = Order(self._workers), controller.plan.template.device
+        if self._all_are_local:  # Only this machine's memory is known here.
+            probe, cap = self._ledger.probe, controller.limits.card_memory
+            cards = [min(size, cap or size) for _, size in probe.cards]
+            order, device = Order(self._workers, usable_memory(), cards), probe.device
+        peaks = Peaks(controller.history.peaks)
+
+        def demand(case_id: str) -> Demand:
+            if config.getoption("failedfirst", False):  # Then the given order stands.
+                return Demand(0.0)
+            case = replace(controller.plan.cases[case_id], device=device)
+            return order.demand(case, controller.history.estimate(case_id), peaks)
+
+        return OneAtATime(config, self._workers, order, demand, self._ledger.results.__contains__)
 
     @usage_errors()
     def pytest_xdist_node_collection_finished(self, node: Node, ids: Sequence[str]) -> None:

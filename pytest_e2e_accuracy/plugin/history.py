@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.isolation.estimates import ran_to_the_end, recorded_peaks
+from pytest_e2e_accuracy.isolation.scheduling.peaks import ran_to_the_end, recorded_peaks
 from pytest_e2e_accuracy.plugin.plan import Plan
 from pytest_e2e_accuracy.result import Result, Status
 

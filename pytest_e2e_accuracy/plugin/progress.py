@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 
 import pytest
 
 from pytest_e2e_accuracy.plugin.ledger import Ledger
 from pytest_e2e_accuracy.reports.escape import one_line
-from pytest_e2e_accuracy.reports.text import progress
+from pytest_e2e_accuracy.reports.speed import progress
 from pytest_e2e_accuracy.result import Outcome, Result
 
 _SECONDS_BETWEEN_LINES = 10
+_LONGEST_SILENCE = 30
 
 
 def say(config: pytest.Config, line: str, **markup: bool) -> None:
@@ -41,9 +43,30 @@ class Progress:
         self._estimate = estimate
         self._started: dict[str, float] = {}
         self.workers = 1
+        self.waits: Callable[[], Mapping[str, int]] = dict
+        """How many cases on this machine wait, by what for."""
+        self._lock = threading.Lock()
         self._estimated = self._took = 0.0
         self._last_line = -math.inf
         ledger.on_result.append(self._finished)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """While every case waits or compiles, no hook is called."""
+        over = threading.Event()
+
+        def break_silences() -> None:
+            while not over.wait(_SECONDS_BETWEEN_LINES):
+                if self._started:
+                    self._show(_LONGEST_SILENCE)
+
+        if not self._config.getoption("usepdb", False):
+            threading.Thread(target=break_silences, daemon=True).start()
+        try:
+            return (yield)
+        finally:
+            with self._lock:
+                over.set()
 
     # Before pytest starts the case's own line, and after it has ended the last one's.
     @pytest.hookimpl(tryfirst=True)
@@ -75,16 +98,23 @@ class Progress:
             self._estimated += self._estimate(result.case.id)
             self._took += time.monotonic() - start
 
-    def _show(self) -> None:
-        now = time.monotonic()
-        if self._config.get_verbosity() < 0 or now - self._last_line < _SECONDS_BETWEEN_LINES:
-            return
-        if not (unfinished := self._ledger.unfinished):
-            return
-        self._last_line = now
-        pace = self._took / self._estimated if self._estimated else 1.0
-        waiting = [self._estimate(id_) * pace for id_ in unfinished if id_ not in self._started]
-        running = [self._estimate(id_) * pace - (now - at) for id_, at in self._started.items()]
-        total = len(self._ledger.selected)
-        left = time_left(waiting, running, self.workers)
-        say(self._config, progress(total - len(unfinished), len(running), total, left), cyan=True)
+    def _show(self, silence: float = _SECONDS_BETWEEN_LINES) -> None:
+        with self._lock:
+            now, unfinished = time.monotonic(), self._ledger.unfinished
+            if (
+                unfinished
+                and self._config.get_verbosity() >= 0
+                and now - self._last_line >= silence
+            ):
+                self._last_line = now
+                say(self._config, self._line(now, unfinished, dict(self._started)), cyan=True)
+
+    def _line(self, now: float, unfinished: list[str], started: dict[str, float]) -> str:
+        # The first to finish are those that were overrated, so the others must count too.
+        spent = [(now - at, self._estimate(id_)) for id_, at in started.items()]
+        took = self._took + sum(seconds for seconds, _ in spent)
+        pace = took / ((self._estimated + sum(map(min, spent))) or took or 1) or 1.0
+        pending = [self._estimate(id_) * pace for id_ in unfinished if id_ not in started]
+        running = [self._estimate(id_) * pace - (now - at) for id_, at in started.items()]
+        total, left = len(self._ledger.selected), time_left(pending, running, self.workers)
+        return progress(total - len(unfinished), len(running), total, left, self.waits())

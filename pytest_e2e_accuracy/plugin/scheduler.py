@@ -1,4 +1,4 @@
-"""An xdist scheduler that hands out one case at a time, the longest first.
+"""An xdist scheduler that hands out one case at a time, in the order that suits the machine.
 
 An xdist worker starts a test only once it holds the next one too. That binds a case to a worker
 long before the worker is free, and leaves others idle at the end. So each case is sent twice: the
@@ -7,34 +7,38 @@ second copy is only there to be the next one, and `SecondCopies` drops it on the
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import pytest
 
+from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
+
 Node = Any
 
 
-class LongestFirst:
+class OneAtATime:
     """Implements `xdist.scheduler.Scheduling`. All workers hold the same ids, in any order."""
 
     def __init__(
         self,
         config: pytest.Config,
         workers: int,
-        estimate: Callable[[str], float],
+        order: Order,
+        demand: Callable[[str], Demand],
         has_result: Callable[[str], bool],
     ) -> None:
         self.config = config
         self._workers = workers
-        self._estimate = estimate
+        self._order = order
+        self._demand = cache(demand)
         self._has_result = has_result
         self._collections = 0
         self._indices: dict[Node, dict[str, int]] = {}
         self._running: dict[Node, str] = {}
-        self._pending: deque[str] = deque()
+        self._pending: list[str] = []
         self._scheduling = False
 
     @property
@@ -61,7 +65,7 @@ class LongestFirst:
     ) -> None:
         self._indices[node] = {node_id: index for index, node_id in enumerate(collection)}
         if not self._collections:
-            self._pending.extend(sorted(collection, key=self._estimate, reverse=True))
+            self._pending += sorted(collection, key=lambda id_: self._order.rank(self._demand(id_)))
         self._collections += 1
 
     def schedule(self) -> None:
@@ -76,7 +80,7 @@ class LongestFirst:
             self._feed(node)
 
     def mark_test_pending(self, item: str) -> None:
-        self._pending.appendleft(item)
+        self._pending.insert(0, item)
         self.schedule()
 
     def remove_node(self, node: Node) -> str | None:
@@ -89,14 +93,17 @@ class LongestFirst:
         if node in self._running or node.shutting_down:
             return
         if self._pending and self._indices[node]:
-            index = self._indices[node][self._pending[0]]
+            position = self._order.choose(
+                map(self._demand, self._pending), map(self._demand, self._running.values())
+            )
+            index = self._indices[node][self._pending[position]]
             with suppress(OSError):  # The worker is dead, and xdist is about to replace it.
                 node.send_runtest_some([index, index])
-                self._running[node] = self._pending.popleft()
+                self._running[node] = self._pending.pop(position)
 
 
 class SecondCopies:
-    """The worker's half of `LongestFirst`."""
+    """The worker's half of `OneAtATime`."""
 
     def __init__(self) -> None:
         self._just_ran: pytest.Item | None = None

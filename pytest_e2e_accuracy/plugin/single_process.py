@@ -23,6 +23,7 @@ class SingleProcess:
         controller = self._controller
         config, plan = controller.config, controller.plan
         machine = controller.start_machine(workers=1)
+        controller.await_probe()
         runner = (InProcessRunner if config.getoption("usepdb", False) else Runner)(
             plan,
             machine,

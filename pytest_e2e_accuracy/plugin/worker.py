@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.isolation.machine import Probe
 from pytest_e2e_accuracy.plugin.briefing import LIFELINE, Briefing, Greeting, place_suite
 from pytest_e2e_accuracy.plugin.collection import Collection
 from pytest_e2e_accuracy.plugin.execution import Execution, output_stream
@@ -28,8 +29,8 @@ class Worker:
         self._config = config
         self._briefing: Briefing = pickle.loads(workerinput[BRIEFING])
         self._lifeline = workerinput[LIFELINE]
-        self._probe = self._briefing.probe
-        self._remote = self._probe is None
+        self._probe: Probe | None = None
+        self._remote = self._briefing.is_remote
         self._error = ""
         self._busy = False
         self._resources = ExitStack()
@@ -81,7 +82,7 @@ class Worker:
             source = place_suite(source, briefing.suite_files, Path(scratch, "suite"))
         machine = attach(self._config, briefing.run_id, briefing.limits, owner=False)
         self._resources.callback(machine.close)
-        self._probe = self._probe or machine.probe(plan.template)
+        self._probe = machine.probe(plan.template)
         return Runner(plan, machine, self._probe, root, source, output_stream(self._config))
 
     def _stop_with_the_controller(self) -> None:

@@ -28,7 +28,8 @@ def choose_workers(config: pytest.Config, plan: Plan) -> bool:
         option.numprocesses = 0 if serial else "auto"
     if option.numprocesses in ("auto", "logical"):
         from_environment = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
-        count = int(from_environment) if from_environment.isdecimal() else worker_count()
+        usual = worker_count(may_wait=plan.template.device != "cpu")
+        count = int(from_environment) if from_environment.isdecimal() else usual
         useful = count if plan.has_own_tests else min(count, len(plan.cases))
         option.numprocesses = 0 if config.getoption("usepdb", False) else useful
     if option.numprocesses == 0:

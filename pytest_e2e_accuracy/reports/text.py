@@ -37,16 +37,6 @@ def summary(run: Run) -> list[str]:
     return as_text(overview(run))
 
 
-def progress(done: int, running: int, total: int, seconds_left: float | None) -> str:
-    line = f"{done} of {total} done, {running} running"
-    if seconds_left is None or done >= total:
-        return line
-    if seconds_left < 90:
-        return f"{line}, about {max(1, round(seconds_left))} s left"
-    hours, minutes = divmod(round(seconds_left / 60), 60)
-    return f"{line}, about {f'{hours} h ' if hours else ''}{minutes} min left"
-
-
 def _page(case: Case, attempt: Attempt, blocks: list[list[str]]) -> str:
     lines = [f"{phrases.title(case)}: {phrases.verdict(attempt)}"]
     for block in filter(None, blocks):

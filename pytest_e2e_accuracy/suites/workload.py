@@ -58,6 +58,7 @@ class Footprint:
     parameters: int
     activations: int
     """Alive at the peak of one step in the case's mode, with attention scores written out."""
+    largest_weight: int = 0
 
 
 class UnknownModelError(Exception):

@@ -82,6 +82,7 @@ class _Probe(Check):
             backends.resolve_backend(self.case.backend),
             backends.parse_options(self.case.options),
             procedure=self.procedure,
+            turns=self._turns,
             trial=self.trial,
             journal=self.journal,
             failing_call=self.call,
@@ -90,9 +91,9 @@ class _Probe(Check):
     def effect(self, compiled: CompiledRun) -> str:
         return ""  # A trial may well switch the variant off: that is what it is for.
 
-    def _reserve(self, stage: str, host_bytes: int, card_bytes: int) -> None:
+    def _admit(self, host_bytes: int, card_bytes: int) -> None:
         self.journal.add("memory", [host_bytes, card_bytes])
-        super()._reserve(stage, host_bytes, card_bytes)
+        super()._admit(host_bytes, card_bytes)
 
 
 @dataclass(kw_only=True)

@@ -4,19 +4,21 @@ import pytest
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.sizing import GIB, DoesNotFitError, plan_case
+from pytest_e2e_accuracy.check.sizing import DoesNotFitError, plan_case
+from pytest_e2e_accuracy.host import GIB, Host
 from pytest_e2e_accuracy.suites.workload import Footprint
 
 CARD, CPU = torch.device("cuda", 0), torch.device("cpu")
 PARAMETERS = {"full": 2_700_000_000, "shallow": 500_000_000, "tiny": 100_000}
 
 
-def plan(card_gib, device=CARD, **settings):
+def plan(card_gib, device=CARD, measured=None, too_large=0, **settings):
     def footprint(case):
         return Footprint(PARAMETERS[case.size], activations=10**7)
 
     case = replace(Case("suite", "model"), **settings)
-    return plan_case(case, footprint, device, device, card_gib * GIB, 128 * GIB)
+    host = Host(card_memory=card_gib * GIB, host_memory=128 * GIB, sizes_too_large=too_large)
+    return plan_case(case, footprint, device, device, replace(host, measured=measured or {}))
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,8 @@ def plan(card_gib, device=CARD, **settings):
     [
         (80, "full", CARD, ""),
         (16, "shallow", CARD, "Ran shallow: at size full it needs"),
-        (6, "shallow", CPU, "Ran shallow, with the reference on the CPU"),
+        (8, "shallow", CPU, "Ran shallow, with the reference on the CPU"),
+        (3, "tiny", CARD, "Ran tiny: at size full it needs"),
     ],
 )
 def test_auto_takes_the_most_that_fits(card_gib, size, reference, note):
@@ -32,6 +35,7 @@ def test_auto_takes_the_most_that_fits(card_gib, size, reference, note):
     assert (chosen.size, chosen.reference_device) == (size, reference)
     assert chosen.note.startswith(note)
     assert bool(chosen.note) == bool(note)
+    assert chosen.can_shrink == (size != "tiny")
 
 
 def test_auto_is_tiny_on_a_cpu():
@@ -39,7 +43,15 @@ def test_auto_is_tiny_on_a_cpu():
 
 
 def test_an_explicit_size_is_never_reduced():
-    with pytest.raises(
-        DoesNotFitError, match=r"at size full it needs about 44\.\d GiB on the card"
-    ):
+    with pytest.raises(DoesNotFitError, match=r"at size full it needs about 4\d\.\d GiB on the ca"):
         plan(16, size="full")
+
+
+def test_a_measurement_decides_over_the_estimate_and_is_scaled_to_the_dtype():
+    measured = {"full": {"dtype": "bfloat16", "peaks": {"card": 12 * GIB, "eager": 5 * GIB}}}
+    assert plan(16, measured=measured, dtype="bfloat16").size == "full"
+    assert plan(80, measured=measured).needs["eager"] == pytest.approx(11 * GIB, rel=0.05)
+
+
+def test_a_size_that_ran_out_of_memory_is_passed_over():
+    assert plan(80, too_large=1).note == "Ran shallow: at size full it ran out of memory."

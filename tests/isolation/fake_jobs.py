@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.host import Holding
 from pytest_e2e_accuracy.isolation.subjob import run_subjob
 from pytest_e2e_accuracy.result import Attempt, Status, Triage
 
@@ -58,7 +59,10 @@ def touch_card(host, case):
 def check(host, case):
     case = Case.from_json(case)
     host.enter_phase("build", "tiny")
-    cores = host.reserve("compile", 0, (12 if case.attention == "large" else 1) * GIB)
+    need = (12 if case.attention == "large" else 1) * GIB
+    cores = host.admit(0, need)
+    if host.card is not None:
+        host.reserve(need, need, Holding())
     host.enter_phase("compiled", "tiny")
     folder = Path(case.source)
     with (folder / f"{case.model}.runs").open("a") as runs:

@@ -1,144 +1,100 @@
-"""Admission against fake cards, on a simulated clock."""
-
-import heapq
-import itertools
-import random
-from collections import deque
-from dataclasses import dataclass
+"""Admission against fake cards. `tests/night/` replays whole nights through it."""
 
 import pytest
 
-from pytest_e2e_accuracy.isolation.admission import CONTEXT, Admission, Ticket
-from pytest_e2e_accuracy.isolation.limits import GIB
+from pytest_e2e_accuracy.host import CONTEXT, GIB, Holding
+from pytest_e2e_accuracy.isolation.scheduling.admission import Admission
+from pytest_e2e_accuracy.isolation.scheduling.idle import IdleClock
+from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
+from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket, Wait
 
 
-@dataclass(eq=False)
-class Work:
-    """Sizes in GiB."""
-
-    compile: float = 2
-    judge: float = 6
-    host: float = 2
-    compile_seconds: float = 80
-    judge_seconds: float = 5
-    alone: str = ""
-    stage: str = "entered"
-    on_card: float = 0
-    started: float = 0
-    finished: float = 0
-
-
-def simulate(works, cards, workers=16, host=120, cases_per_card=None):
-    """Run to the end, checking the limits at every step. Returns the share of busy core time."""
-    admission = Admission(workers, host * GIB, cases_per_card)
-    sizes = {index: size * GIB for index, size in enumerate(cards)}
-    pending, live, events, order, now = deque(works), {}, [], itertools.count(), 0.0
-
-    def ask(ticket, stage):
-        work = live[ticket]
-        work.stage, work.on_card = f"wants {stage}", 0
-        admission.reserve(ticket, stage, work.host * GIB, getattr(work, stage) * GIB, now)
-
-    while pending or live:
-        while pending and len(live) < workers:
-            ticket = Ticket(sizes, pending[0].alone)
-            live[ticket] = pending.popleft()
-            admission.enter(ticket)
-        granted = admission.advance(now)
-        for ticket, work in live.items():
-            if ticket.seated and work.stage == "entered":
-                work.started = now
-                ask(ticket, "compile")
-        for ticket in granted + admission.advance(now):
-            work = live[ticket]
-            work.stage = work.stage.removeprefix("wants ")
-            work.on_card = getattr(work, work.stage)
-            end = now + getattr(work, f"{work.stage}_seconds")
-            heapq.heappush(events, (end, next(order), ticket))
-        check_limits(live, sizes, host, cases_per_card)
-        assert events, "deadlock"
-        now, _, ticket = heapq.heappop(events)
-        if live[ticket].stage == "compile":
-            ask(ticket, "judge")
-        else:
-            live.pop(ticket).finished = now
-            admission.leave(ticket)
-    return sum(work.compile_seconds + work.judge_seconds for work in works) / (now * workers)
-
-
-def check_limits(live, sizes, host, cases_per_card):
-    seated = {ticket: work for ticket, work in live.items() if ticket.seated}
-    on_host = [work.host for ticket, work in seated.items() if ticket.has_host_memory]
-    assert len(on_host) == 1 or sum(on_host) <= host
-    assert len(seated) == 1 or not any(ticket.alone == "machine" for ticket in seated)
-    for card, size in sizes.items():
-        here = {ticket: work for ticket, work in seated.items() if ticket.card == card}
-        held = [work.on_card * GIB for work in here.values() if work.on_card]
-        assert len(held) <= 1 or sum(held) + len(here) * CONTEXT <= size
-        assert len(here) <= (cases_per_card or len(here))
-        assert len(here) == 1 or not any(ticket.alone for ticket in here)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_every_case_runs_and_no_limit_is_passed(seed):
-    draw = random.Random(seed)
-    works = [
-        Work(
-            compile=draw.choice([0.5, 1, 2, 8, 30]),
-            judge=draw.choice([1, 4, 12, 50, 100]),
-            host=draw.choice([1, 2, 10, 70]),
-            compile_seconds=draw.uniform(30, 200),
-            judge_seconds=draw.uniform(2, 20),
-            alone=draw.choice([""] * 20 + ["card", "machine"]),
-        )
-        for _ in range(60)
-    ]
-    cards = draw.choice([[], [16], [80], [16, 80], [24] * 4])
-    simulate(works, cards, draw.choice([2, 16]), 64, draw.choice([None, None, 1, 3]))
-    assert all(work.finished for work in works)
-
-
-def test_cores_stay_busy_with_a_few_huge_cases_among_many():
-    draw = random.Random(0)
-    works = [Work(compile_seconds=draw.uniform(30, 130)) for _ in range(600)]
-    for number in range(0, 500, 25):
-        works[number] = Work(compile=10, judge=45, compile_seconds=150, judge_seconds=15)
-    assert simulate(works, [80]) > 0.85
-
-
-@pytest.mark.parametrize(
-    "huge", [{"judge": 70}, {"compile": 70}, {"judge": 200}, {"host": 110}, {"alone": "card"}]
-)
-def test_a_huge_case_gets_its_turn_in_a_stream_of_small_ones(huge):
-    draw = random.Random(0)
-    works = [Work(compile_seconds=draw.uniform(30, 130)) for _ in range(1000)]
-    works[40] = Work(**huge)
-    simulate(works, [80])
-    assert works[40].finished < works[200].started
-
-
-def seated(admission, count, cards):
+def admitted(admission, count, cards, card_gib=1, host_gib=1):
     tickets = [Ticket({index: size * GIB for index, size in cards.items()}) for _ in range(count)]
     for ticket in tickets:
         admission.enter(ticket)
-    admission.advance(0)
-    return [ticket for ticket in tickets if ticket.seated]
+    admission.advance()
+    for ticket in filter(lambda ticket: ticket.seated, tickets):
+        admission.admit(ticket, host_gib * GIB, card_gib * GIB)
+    return admission.advance()
 
 
-def test_a_judge_stage_does_not_wait_behind_a_case_that_waits_for_the_host():
-    admission = Admission(4, 10 * GIB)
-    first, second = seated(admission, 2, {0: 80})
-    admission.reserve(first, "compile", 8 * GIB, GIB, 0)
-    admission.reserve(second, "compile", 8 * GIB, 70 * GIB, 0)
-    assert admission.advance(0) == [first]
-    admission.reserve(first, "judge", 8 * GIB, 70 * GIB, 1000)
-    assert admission.advance(1000) == [first]
+def ask(admission, ticket, gib, kept=0, least=None, reading=()):
+    holding = Holding(*(int(amount * GIB) for amount in (kept, *reading)))
+    admission.reserve(ticket, gib * GIB, (least or gib) * GIB, holding)
+    return admission.advance()
 
 
-def test_cases_spread_over_the_cards_and_contexts_never_fill_one():
-    tickets = seated(Admission(16, 100 * GIB), 4, {0: 80, 3: 80})
+def release(admission, ticket, *reading):
+    admission.release(ticket, Holding(0, *(int(amount * GIB) for amount in reading)))
+    return admission.advance()
+
+
+def test_cases_spread_over_the_cards():
+    tickets = admitted(Admission(16, 100 * GIB), 4, {0: 80, 3: 80})
     assert [ticket.card for ticket in tickets] == [0, 3, 0, 3]
-    assert len(seated(Admission(64, 100 * GIB), 64, {0: 16})) * CONTEXT < 8 * GIB
+
+
+@pytest.mark.parametrize("need", [1, 8, 14])
+def test_contexts_leave_room_for_the_largest_turn(need):
+    admission = Admission(64, 500 * GIB)
+    count = len(admitted(admission, 64, {0: 16}, card_gib=need))
+    assert 0 < count * CONTEXT <= (16 - max(need, 4)) * GIB
+    assert admission.waits() == {Wait.CARD: 64 - count}
+
+
+def test_the_host_and_the_seats_have_limits_too():
+    admission = Admission(8, 10 * GIB, cases_per_card=3)
+    assert len(admitted(admission, 5, {0: 80}, host_gib=4)) == 2
+    assert admission.waits() == {Wait.SEAT: 2, Wait.HOST: 1}
+
+
+def test_a_large_turn_is_overtaken_for_one_round_and_no_more():
+    admission = Admission(16, 100 * GIB)
+    early, large, second, third = admitted(admission, 4, {0: 80})
+    assert ask(admission, early, 30) == [early]
+    assert ask(admission, large, 60) == []
+    assert ask(admission, second, 30) == [second]
+    assert release(admission, early) == []
+    assert ask(admission, third, 30) == []
+    assert release(admission, second) == [large]
+
+
+def test_a_margin_is_given_up_before_neighbours_are_sent_away():
+    admission = Admission(16, 100 * GIB)
+    first, *_ = admitted(admission, 16, {0: 80})
+    assert ask(admission, first, 100, least=50) == [first]
+    assert 60 * GIB < first.grant.size < 80 * GIB - 16 * CONTEXT
+    assert not first.grant.is_last
+
+
+def test_a_case_that_needs_the_whole_card_closes_it_until_the_others_are_done():
+    admission = Admission(16, 100 * GIB)
+    large, other = admitted(admission, 2, {0: 80})
+    assert ask(admission, large, 100) == []
+    assert admitted(admission, 1, {0: 80}) == []
+    assert ask(admission, other, 5) == [other]
+    admission.leave(other)
+    assert admission.advance() == [large]
+    assert (large.grant.is_last, large.shared_card) == (True, False)
+
+
+def test_of_two_that_block_each_other_in_the_middle_one_starts_again():
+    admission = Admission(16, 100 * GIB)
+    more, less = admitted(admission, 2, {0: 80})
+    ask(admission, more, 40), ask(admission, less, 30)
+    assert ask(admission, more, 20, kept=35) == []
+    assert ask(admission, less, 20, kept=25) == [less]
+    assert less.grant.size == 0
+    assert release(admission, less) == [more]
+
+
+def test_another_program_takes_room_only_while_readings_show_it():
+    admission = Admission(16, 100 * GIB)
+    first, second = admitted(admission, 2, {0: 80})
+    assert ask(admission, first, 20, reading=(29, 80)) == [first]
+    assert ask(admission, second, 20, reading=(9, 80)) == []
+    assert ask(admission, first, 20, reading=(79, 80)) == [second, first]
 
 
 @pytest.mark.parametrize(
@@ -148,17 +104,12 @@ def test_cases_spread_over_the_cards_and_contexts_never_fill_one():
 def test_spare_cores_go_to_the_last_cases(expected, running, cores):
     admission = Admission(16, 100 * GIB)
     admission.expected = expected
-    for ticket in seated(admission, running, {}):
-        admission.reserve(ticket, "compile", GIB, 0, 0)
-    assert [ticket.cores for ticket in admission.advance(0)] == cores
+    assert [ticket.cores for ticket in admitted(admission, running, {})] == cores
 
 
 def test_a_running_case_gains_the_cores_of_those_that_finish():
     admission = Admission(4, 100 * GIB)
-    last, *others = seated(admission, 4, {})
-    for ticket in (last, *others):
-        admission.reserve(ticket, "compile", GIB, 0, 0)
-    admission.advance(0)
+    last, *others = admitted(admission, 4, {})
     shares = [admission.widen(last)]
     for left, other in zip((3, 2, 1), others, strict=True):
         admission.expected = left
@@ -166,3 +117,25 @@ def test_a_running_case_gains_the_cores_of_those_that_finish():
         shares.append(admission.widen(last))
     assert shares == [1, 1, 2, 4]
     assert last.threads == 1
+
+
+def test_idle_cores_are_booked_to_what_the_cases_wait_for():
+    admission = Admission(4, 10 * GIB)
+    clock = IdleClock(admission)
+    clock.tick(0)
+    admitted(admission, 3, {}, host_gib=6)
+    clock.tick(100), clock.tick(110)
+    load = clock.load()
+    assert (load.seconds, load.idle, load.unasked) == (10, {"host memory": 20}, 10)
+    assert load.waiting == {"host memory": 2}
+
+
+def test_the_order_is_by_time_unless_a_case_crowds_out_the_others():
+    long, short, crowding = Demand(100, 0, GIB), Demand(10, 0, GIB), Demand(20, 0, 12 * GIB)
+    for card, order in ((80, [long, crowding, short]), (16, [crowding, long, short])):
+        assert sorted([short, crowding, long], key=Order(8, cards=[card * GIB]).rank) == order
+
+
+def test_a_case_that_the_host_has_no_room_for_lets_the_next_go_first():
+    order, large, small = Order(4, 100 * GIB), Demand(9, 60 * GIB), Demand(1, GIB)
+    assert [order.choose([large, small], running) for running in ([], [large])] == [0, 1]

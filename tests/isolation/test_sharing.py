@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.host import GIB
 from pytest_e2e_accuracy.isolation import attempts
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
 from pytest_e2e_accuracy.isolation.kernel_cache import KernelCache
-from pytest_e2e_accuracy.isolation.limits import GIB, usable_cores
+from pytest_e2e_accuracy.isolation.limits import usable_cores
 from pytest_e2e_accuracy.isolation.scratch import Scratch
 from pytest_e2e_accuracy.result import Attempt, Status
 

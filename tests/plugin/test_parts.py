@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
 from pytest_e2e_accuracy.plugin import artifacts, exit_code, values
 from pytest_e2e_accuracy.plugin.briefing import place_suite, suite_files
 from pytest_e2e_accuracy.plugin.options import Settings
 from pytest_e2e_accuracy.plugin.progress import time_left
 from pytest_e2e_accuracy.plugin.reruns import Reruns
-from pytest_e2e_accuracy.plugin.scheduler import LongestFirst
+from pytest_e2e_accuracy.plugin.scheduler import OneAtATime
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Run, Status
 from pytest_e2e_accuracy.selection.expectations import Expectation
 from pytest_e2e_accuracy.selection.rules import Expect, Rule
@@ -31,7 +32,9 @@ class Node:
 
 
 def schedule(finished=()):
-    scheduler = LongestFirst(None, 2, SECONDS.get, finished.__contains__)
+    scheduler = OneAtATime(
+        None, 2, Order(2), lambda id_: Demand(SECONDS[id_]), finished.__contains__
+    )
     nodes = Node(list(SECONDS)), Node(list(reversed(SECONDS)))
     for node in nodes:
         assert not scheduler.collection_is_completed

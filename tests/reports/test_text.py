@@ -4,7 +4,8 @@ import shlex
 import pytest
 
 from pytest_e2e_accuracy.reports.rates import confidence_interval, seed_pattern
-from pytest_e2e_accuracy.reports.text import describe, describe_attempt, progress, summary
+from pytest_e2e_accuracy.reports.speed import progress
+from pytest_e2e_accuracy.reports.text import describe, describe_attempt, summary
 from pytest_e2e_accuracy.result import Outcome, Status, Triage, Verdict
 from tests.reports.samples import HOSTILE, attempt, failing, flaky, key, result, run
 

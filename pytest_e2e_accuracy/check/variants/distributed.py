@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.check import backends, devices
+from pytest_e2e_accuracy.check.allocator import Allocator
 from pytest_e2e_accuracy.check.backends import Backend
 from pytest_e2e_accuracy.check.compiling import CompiledRun, Compiler
 from pytest_e2e_accuracy.check.dropout_sites import make_rates_vanish
@@ -31,7 +32,7 @@ from pytest_e2e_accuracy.check.variants.blocks import find_blocks
 from pytest_e2e_accuracy.check.variants.ranks import Rank, Ranks, waiting_ranks
 from pytest_e2e_accuracy.check.variants.reduced import ReducedYardsticks, by_rank
 from pytest_e2e_accuracy.check.yardsticks import Yardsticks
-from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.host import CONTEXT, Host
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.suites.workload import Footprint
 
@@ -73,6 +74,7 @@ class _Answer:
     attention: set[str]
     collectives: str
     seen: dict[str, int]
+    card_peak: int
 
 
 class Distributed(Procedure):
@@ -108,7 +110,11 @@ class Distributed(Procedure):
     def footprint(self, plain: Footprint) -> Footprint:
         # Each rank has weights and gradients, and buckets as large as the gradients.
         ranks = self.case.ranks
-        return Footprint(plain.parameters * ranks * 3 // 2, plain.activations * ranks)
+        return replace(
+            plain,
+            parameters=plain.parameters * ranks * 3 // 2,
+            activations=plain.activations * ranks,
+        )
 
     def rehearse(self, subject: Subject) -> None:
         subject.rehearse()
@@ -135,7 +141,7 @@ class Distributed(Procedure):
         self._order = _Order(self.case, state, steps, draws, layout, own_cards)
 
     def run(self, compiler: Compiler, subject: Subject) -> CompiledRun:
-        devices.vacate_card(subject.device)
+        compiler.turns.begin("compiled")
         answers: list[_Answer] = self._ranks.run(self._order)
         self._answers = answers
         self.seen = {name: min(answer.seen[name] for answer in answers) for name in answers[0].seen}
@@ -145,12 +151,12 @@ class Distributed(Procedure):
         if not first.compiled.tapes[0].live:
             make_rates_vanish(subject.module)
         calls = zip(*(run.observations for run in runs), strict=True)
-        peaks = [run.card_peak for run in runs]
+        peaks = [answer.card_peak for answer in answers]
+        compiler.turns.count_elsewhere(max(peaks) if self._order.own_cards else sum(peaks))
         return replace(
             first.compiled,
             observations=[by_rank(observations) for observations in calls],
             counts=min((run.counts for run in runs), key=lambda counts: counts["graphs"]),
-            card_peak=max(peaks) if self._order.own_cards else sum(peaks),
         )
 
     def compile(self, module: nn.Module, backend: Backend) -> Callable[..., Any]:
@@ -212,12 +218,12 @@ def _work(check: Check, rank: Rank, order: _Order) -> _Answer | Attempt:
             rank.phase = "compiled"
             with check.compiler().fresh() as compiler:
                 compiled = compiler.run(subject)
-        compiled = replace(compiled, card_peak=devices.vacate_card(subject.device))
+        peak = 0 if subject.device.type == "cpu" else Allocator(subject.device).peak() + CONTEXT
         attention, collectives = subject.attention["compiled"], str(dist.get_backend())
         # A rank that left now could break a collective that another has not finished.
         procedure.on_any_rank(False)
         return _Answer(
-            compiled, subject.steps, subject.notes, attention, collectives, procedure.seen
+            compiled, subject.steps, subject.notes, attention, collectives, procedure.seen, peak
         )
     except Exception as error:
         return failed_attempt(error, rank.phase)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -24,7 +25,7 @@ class Dynamic(Procedure):
     _change: str
 
     def footprint(self, plain: Footprint) -> Footprint:
-        return Footprint(plain.parameters, plain.activations * 5 // 4)
+        return replace(plain, activations=plain.activations * 5 // 4)
 
     def take_from(self, workload: Workload) -> None:
         self._from_suite = [workload.resized_inputs()] if workload.resized_inputs else []

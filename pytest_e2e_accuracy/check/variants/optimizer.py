@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _STATE = ("exp_avg", "exp_avg_sq")
 class Optimizer(Procedure):
     def footprint(self, plain: Footprint) -> Footprint:
         # Weights, gradients, two moments and a temporary, where a plain case has the first two.
-        return Footprint(plain.parameters * 5 // 2, plain.activations)
+        return replace(plain, parameters=plain.parameters * 5 // 2)
 
     def sequel(self, subject: Subject, compiled: CompiledRun) -> tuple[Procedure, Subject]:
         weights = {

@@ -82,6 +82,7 @@ def footprint(case: Case) -> Footprint:
         activations=count_activations(
             model, _batch(model, case), architecture.length, training=case.training
         ),
+        largest_weight=max(parameter.numel() for parameter in model.parameters()),
     )
 
 

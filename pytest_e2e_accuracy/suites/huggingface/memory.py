@@ -11,9 +11,10 @@ from pytest_e2e_accuracy.suites.vision import count_image_activations
 
 # Tensors that a layer saves for backward, by their size.
 SAVED_WIDTHS = 12
-SAVED_FEED_FORWARDS = 4
-SAVED_SCORES = 3
+SAVED_FEED_FORWARDS = 3
+SAVED_SCORES = 1.25
 SAVED_LOGITS = 4
+SCORES_AT_WORK = 3
 
 
 def count_activations(model: Any, batch: int, length: int, *, training: bool) -> int:
@@ -34,4 +35,5 @@ def count_activations(model: Any, batch: int, length: int, *, training: bool) ->
     has_head = model.get_output_embeddings() is not None
     logits = SAVED_LOGITS * length * size_of("vocabulary", values) * has_head
     cache = 2 * positions * width * layers
-    return int(batch * (logits + (layers * layer if training else layer + cache)))
+    at_work = max(logits, SCORES_AT_WORK * positions * scores)
+    return int(batch * (at_work + (layers * layer if training else layer + cache)))

@@ -23,7 +23,7 @@ from pytest_e2e_accuracy.check.torch_internals import (
     inductor_settings,
     set_compile_threads,
 )
-from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.host import Holding, Host
 from pytest_e2e_accuracy.triage import bounds, torch_internals
 from pytest_e2e_accuracy.triage.repro import template
 from pytest_e2e_accuracy.triage.repro.capture import plain
@@ -70,7 +70,7 @@ def try_model(host: Host, case: Data, memory: list[int], path: str, inputs: str)
 
 def run_afresh(host: Host, memory: list[int], path: str) -> Data:
     """As a user would: in a new interpreter, from another folder."""
-    host.reserve("compile", *memory)
+    _take_room(host, *memory)
     with tempfile.TemporaryDirectory() as elsewhere:
         done = subprocess.run(
             [sys.executable, path],
@@ -86,10 +86,18 @@ def run_afresh(host: Host, memory: list[int], path: str) -> Data:
 def _move_in(host: Host, case: Data, memory: list[int]) -> Case:
     the_case = Case.from_json(case)
     backends.import_modules(the_case.imports)
-    devices.claim_card(devices.resolve_device(the_case.device), host.card, host.card_memory)
-    if cores := host.reserve("compile", *memory):
+    if cores := _take_room(host, *memory):
         set_compile_threads(cores)
+    devices.claim_card(devices.resolve_device(the_case.device), host.card, host.card_memory)
     return the_case
+
+
+def _take_room(host: Host, host_bytes: int, card_bytes: int) -> int | None:
+    """A script cannot take turns, so it has the card's memory for as long as it runs."""
+    cores = host.admit(host_bytes, card_bytes)
+    if host.card is not None:
+        host.reserve(card_bytes, card_bytes, Holding())
+    return cores
 
 
 def _try(path: Path, case: Case, data: Data) -> str:

@@ -1,0 +1,65 @@
+"""Which case a free worker gets next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.host import CONTEXT, USABLE_SHARE
+from pytest_e2e_accuracy.isolation.scheduling.admission import HOST_SHARE
+from pytest_e2e_accuracy.isolation.scheduling.card import has_room
+from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, interpreter_bytes
+
+_MARGIN = 1.1
+
+
+class Demand(NamedTuple):
+    """What a case is expected to take. The bytes are 0 where nothing like it was measured."""
+
+    seconds: float
+    host_bytes: int = 0
+    card_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """The longest first, so that the cores finish together, unless memory forbids it."""
+
+    workers: int
+    host_memory: float = float("inf")
+    cards: Sequence[int] = ()
+    """The bytes of each."""
+
+    def demand(self, case: Case, seconds: float, peaks: Peaks) -> Demand:
+        measured = peaks.of(case)
+        automatic = ("full", "shallow") if self.cards else ("tiny",)
+        for size in automatic if case.size == "auto" else (case.size,):
+            found = measured.get(size, {}).get("peaks", {})
+            card = int(found.get("card", 0) * _MARGIN)
+            if found and (not self.cards or card + CONTEXT <= self._capacity):
+                host = found.get("host", 0) * _MARGIN + interpreter_bytes(bool(self.cards))
+                return Demand(seconds, int(host), card)
+        return Demand(seconds)
+
+    def rank(self, demand: Demand) -> tuple[int, float]:
+        """Lower goes first.
+
+        Cases that leave room for few contexts cost least together, and at the start, when no card
+        has to be emptied for them.
+        """
+        if not self.cards:
+            return 0, -demand.seconds
+        counts = range(1, -(-self.workers // len(self.cards)) + 1)
+        company = max(n for n in counts if has_room(self._capacity, [demand.card_bytes] * n))
+        return company, -demand.seconds
+
+    def choose(self, pending: Iterable[Demand], running: Iterable[Demand]) -> int:
+        """The position of the first pending case that the host has memory for, or else 0."""
+        room = self.host_memory * HOST_SHARE - sum(demand.host_bytes for demand in running)
+        return next((n for n, demand in enumerate(pending) if demand.host_bytes <= room), 0)
+
+    @property
+    def _capacity(self) -> float:
+        return max(self.cards) * USABLE_SHARE
