@@ -1,0 +1,1 @@
+"""Replays a recorded night through the real scheduling, against fake cards."""
