@@ -15,9 +15,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_e2e_accuracy.isolation import processes
-from pytest_e2e_accuracy.isolation.limits import usable_cores, usable_memory
-from pytest_e2e_accuracy.isolation.scratch import cache_variables
+from pytest_e2e_accuracy.isolation.system import processes
+from pytest_e2e_accuracy.isolation.system.limits import usable_cores, usable_memory
+from pytest_e2e_accuracy.isolation.system.scratch import cache_variables
 
 PYTEST = (sys.executable, "-m", "pytest", "-p", "pytest_e2e_accuracy.plugin")
 

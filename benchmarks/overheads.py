@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.metering import PYTEST, Room, clean_room
 from pytest_e2e_accuracy.case import DTYPES, MODES
-from pytest_e2e_accuracy.isolation import processes
+from pytest_e2e_accuracy.isolation.system import processes
 from pytest_e2e_accuracy.reports.json_file import read_run
 from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
 

@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.metering import PYTEST, Room, clean_room
 from benchmarks.overheads import finished_cases, write_quick_models
-from pytest_e2e_accuracy.isolation import processes
+from pytest_e2e_accuracy.isolation.system import processes
 from pytest_e2e_accuracy.reports.json_file import read_run
 
 # How often each kind of process is the victim.

@@ -39,13 +39,13 @@ _CASE_SETS = {
     "cpu": {"models": _CPU_MODELS, "device": "cpu", "size": "tiny", "dtype": "float32"},
     "gpu": {"models": _GPU_MODELS, "device": "cuda", "size": "full", "dtype": "float16"},
 }
-# A plain Host leaves torch its default threads and compile workers.
+# A plain Supervision leaves torch its default threads and compile workers.
 _ONE_CASE = """\
 import json, pathlib, sys
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.entry import check_case
-from pytest_e2e_accuracy.host import Host
-attempt = check_case(Case.from_json(json.loads(sys.argv[1])), Host())
+from pytest_e2e_accuracy.checker.attempt import check_case
+from pytest_e2e_accuracy.supervision import Supervision
+attempt = check_case(Case.from_json(json.loads(sys.argv[1])), Supervision())
 pathlib.Path("status").write_text(attempt.status)
 """
 

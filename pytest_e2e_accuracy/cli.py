@@ -22,8 +22,8 @@ from pytest_e2e_accuracy.reports.json_file import read_run, write_run
 from pytest_e2e_accuracy.reports.junit import write_junit
 from pytest_e2e_accuracy.reports.merge import merge
 from pytest_e2e_accuracy.reports.overview import full_report, opening
-from pytest_e2e_accuracy.result import Outcome, Result, Run, Status
-from pytest_e2e_accuracy.selection.baseline_update import update_baseline
+from pytest_e2e_accuracy.result import Outcome, Result, RunResults, Status
+from pytest_e2e_accuracy.selection.baselines.update import update_baseline
 from pytest_e2e_accuracy.selection.durations import write_durations
 
 FINE, REGRESSION_OR_LOST, BAD_INPUT = 0, 1, 2
@@ -120,7 +120,7 @@ def _durations(arguments: argparse.Namespace) -> int:
     return FINE
 
 
-def _read_json_or_csv(path: Path) -> Run:
+def _read_json_or_csv(path: Path) -> RunResults:
     if path.is_dir() or path.suffix.casefold() == ".csv":
         return read_csvs(path, lambda notice: _complain(f"note: {notice}"))
     return read_run(path)
@@ -134,7 +134,7 @@ def _check_apart(results: Path, *outputs: Path | None) -> None:
         raise InputError("each report needs a file of its own")
 
 
-def _finished_cases(path: Path) -> Run:
+def _finished_cases(path: Path) -> RunResults:
     run = read_run(path)
     if not run.results:
         raise InputError(f"{path} holds no finished case")
@@ -149,7 +149,9 @@ def _show(sections: Sequence[Section], arguments: argparse.Namespace) -> None:
     _print(as_markdown(sections).splitlines() if arguments.markdown else as_text(sections))
 
 
-def _annotate(red: Sequence[Result], runs: Sequence[Run], arguments: argparse.Namespace) -> None:
+def _annotate(
+    red: Sequence[Result], runs: Sequence[RunResults], arguments: argparse.Namespace
+) -> None:
     if arguments.github_annotations:
         # GitHub reads both streams, and the Markdown may be on its way to the step summary.
         for line in workflow_commands(red, runs):

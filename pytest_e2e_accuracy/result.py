@@ -271,7 +271,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResults:
     """A whole run, as one results file holds it."""
 
     results: tuple[Result, ...]

@@ -13,20 +13,20 @@ import torch
 from benchmarks.night.clock import Clock, Task
 from benchmarks.night.recording import MIB, Night, Recorded, unsized
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check import sizing
-from pytest_e2e_accuracy.check.thread_stacks import WORTH_A_SHARE
-from pytest_e2e_accuracy.check.turns import OFF_CARD, Turns
-from pytest_e2e_accuracy.host import GIB, Grant, Holding, Host
-from pytest_e2e_accuracy.isolation.limits import workers_for
+from pytest_e2e_accuracy.checker.hardware import sizing
+from pytest_e2e_accuracy.checker.hardware.thread_stacks import WORTH_A_SHARE
+from pytest_e2e_accuracy.checker.hardware.turns import OFF_CARD, Turns
 from pytest_e2e_accuracy.isolation.scheduling.admission import Admission
 from pytest_e2e_accuracy.isolation.scheduling.idle import IdleClock
 from pytest_e2e_accuracy.isolation.scheduling.order import Order
 from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, interpreter_bytes
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Alone, Ticket
-from pytest_e2e_accuracy.plugin.scheduler import OneAtATime
+from pytest_e2e_accuracy.isolation.system.limits import workers_for
+from pytest_e2e_accuracy.plugin.xdist.scheduler import OneAtATime
 from pytest_e2e_accuracy.result import Stage
 from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.suites.workload import Footprint
+from pytest_e2e_accuracy.supervision import GIB, Grant, Holding, Supervision
 
 CARD = torch.device("cuda", 0)
 _CONTEXT = 684 * MIB
@@ -161,7 +161,7 @@ class Replay:
 
 
 @dataclass(kw_only=True)
-class _Process(Host):
+class _Process(Supervision):
     """One case's process: its host and its allocator."""
 
     replay: Replay
@@ -181,7 +181,7 @@ class _Process(Host):
         self.may_park, self.measured = True, replay.peaks.of(case)
         records = replay.night[case.id]
         footprints = {record.case.size: record.footprint for record in records}
-        plan = sizing.plan_case(
+        plan = sizing.size_case(
             case, lambda c: footprints.get(c.size, _TOO_LARGE), CARD, CARD, self
         )
         record = _varied(next(r for r in records if r.case.size == plan.size), setting)

@@ -6,7 +6,7 @@ import csv
 from collections.abc import Sequence
 
 from benchmarks.night.recording import MIB, Recorded
-from pytest_e2e_accuracy.check.turns import OFF_CARD
+from pytest_e2e_accuracy.checker.hardware.turns import OFF_CARD
 from pytest_e2e_accuracy.isolation.scheduling.peaks import CASE_COLUMNS, SHIPPED_PEAKS
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Status
 from pytest_e2e_accuracy.selection.durations import write_durations

@@ -17,7 +17,7 @@ from torch._inductor.graph import GraphLowering
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.suites import huggingface
 from pytest_e2e_accuracy.suites.workload import Workload
-from pytest_e2e_accuracy.triage.torch_internals import watch_transformations
+from pytest_e2e_accuracy.torch_compat.inductor import watch_transformations
 
 _build, _run_node = huggingface.build, GraphLowering.run_node
 _watching = ExitStack()

@@ -12,15 +12,15 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.verdict import sweep
-from benchmarks.verdict.sweep import KeptYardsticks, Record
+from benchmarks.verdict.sweep import KeptRuns, Record
 from pytest_e2e_accuracy.case import DTYPES, Case
-from pytest_e2e_accuracy.check.backends import resolve_backend
-from pytest_e2e_accuracy.check.compiling import Compiler
-from pytest_e2e_accuracy.check.failures import failed_attempt
-from pytest_e2e_accuracy.check.judge import judge
-from pytest_e2e_accuracy.check.torch_state import true_float32
-from pytest_e2e_accuracy.check.verdict import Rule
-from pytest_e2e_accuracy.check.yardsticks import Yardsticks
+from pytest_e2e_accuracy.checker.compile.backends import resolve_backend
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
+from pytest_e2e_accuracy.checker.failures import failed_attempt
+from pytest_e2e_accuracy.checker.randomness.torch_state import true_float32
+from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.checker.verdict.judge import judge
 from pytest_e2e_accuracy.result import Attempt, Status
 from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
 
@@ -38,8 +38,8 @@ def _judge(case: Case, compiler: Compiler, raw: bool) -> Record:
         compiled = compiler.run(subject)
         assert compiled.counts["graphs"]
         phase = "reference"
-        runs = [(KeptYardsticks if raw else Yardsticks)(subject, compiled.tapes, n) for n in (0, 1)]
-        judgement = judge(compiled.observations, runs, Rule(subject.precision.unit))
+        runs = [(KeptRuns if raw else ReferenceRuns)(subject, compiled.tapes, n) for n in (0, 1)]
+        judgement = judge(compiled.observations, runs, Criterion(subject.precision.unit))
         counts = compiled.counts | {f"{rate}_dropouts": n for rate, n in subject.dropouts.items()}
         findings = tuple(judgement.findings.values())
         attempt = Attempt(*judgement.status(), findings, seed=case.seed, compilation=counts)

@@ -17,13 +17,13 @@ from torch._dynamo.utils import same
 from benchmarks.verdict import sweep
 from benchmarks.verdict.fault_kinds import KINDS, Kind
 from benchmarks.verdict.planting import Fault, Planter, changes
-from benchmarks.verdict.sweep import KeptYardsticks, Record
+from benchmarks.verdict.sweep import KeptRuns, Record
 from pytest_e2e_accuracy.case import DTYPES, Case
-from pytest_e2e_accuracy.check.compiling import Compiler
-from pytest_e2e_accuracy.check.judge import judge
-from pytest_e2e_accuracy.check.step import Observation
-from pytest_e2e_accuracy.check.subject import Subject
-from pytest_e2e_accuracy.check.verdict import Rule
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
+from pytest_e2e_accuracy.checker.model.step import Observation
+from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.checker.verdict.judge import judge
 from pytest_e2e_accuracy.result import Status
 
 MODELS = (
@@ -55,13 +55,13 @@ def measure(
 ) -> list[Record]:
     subject = sweep.rehearsed_subject(case)
     planter = Planter()
-    rule = Rule(subject.precision.unit)
+    criterion = Criterion(subject.precision.unit)
     records = []
     with _SharingConfigs(planter.backend).fresh() as compiler:
         clean = compiler.run(subject)
         assert clean.counts["graphs"] == 1, "the float64 replay needs a model without graph breaks"
-        yardsticks = [KeptYardsticks(subject, clean.tapes, call) for call in range(2)]
-        status, _ = judge(clean.observations, yardsticks, rule).status()
+        reference_runs = [KeptRuns(subject, clean.tapes, call) for call in range(2)]
+        status, _ = judge(clean.observations, reference_runs, criterion).status()
         assert status is Status.PASS, f"{case.id} is {status} without a fault"
         with planter.in_float64() as clean_wide:
             compiler.run(subject)
@@ -83,11 +83,11 @@ def measure(
             record = {**_describe(planter.fault), "change": change}
             if change:
                 faulty = compiler.run_calls(subject).observations
-                status, _ = judge(faulty, yardsticks, rule).status()
+                status, _ = judge(faulty, reference_runs, criterion).status()
                 record["caught"] = status is Status.FAIL_ACCURACY
-                record["incumbent"] = _incumbent_catches(faulty[0], yardsticks[0], subject)
+                record["incumbent"] = _incumbent_catches(faulty[0], reference_runs[0], subject)
                 if raw and change < 1:
-                    record["raw"] = sweep.raw_figures(faulty, yardsticks)
+                    record["raw"] = sweep.raw_figures(faulty, reference_runs)
             records.append(record)
     return records
 
@@ -114,7 +114,7 @@ def _describe(fault: Fault) -> Record:
     }
 
 
-def _incumbent_catches(compiled: Observation, runs: KeptYardsticks, subject: Subject) -> bool:
+def _incumbent_catches(compiled: Observation, runs: KeptRuns, subject: Subject) -> bool:
     """Its rule, on our weights, inputs, cotangents and masks. In training it skips the outputs."""
     logging.getLogger("torch._dynamo.utils").setLevel(logging.CRITICAL)
     step = subject.steps[0]

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.verdict.fault_kinds import Kind
-from pytest_e2e_accuracy.check.float64 import everything_in_float64
+from pytest_e2e_accuracy.checker.reference.float64 import everything_in_float64
 
 _ONLY_MOVES_DATA = ("_unsafe_view", "clone", "detach", "lift_fresh_copy", "copy")
 _FLOAT64_NOISE = 1e-10

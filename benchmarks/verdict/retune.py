@@ -10,9 +10,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.verdict.sweep import Record, load
-from pytest_e2e_accuracy.check.measure import Distance
-from pytest_e2e_accuracy.check.precision import PRECISIONS
-from pytest_e2e_accuracy.check.verdict import Evidence, Rule
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion, Evidence
+from pytest_e2e_accuracy.checker.verdict.measure import Distance
 from pytest_e2e_accuracy.result import Verdict
 
 TOLERANCES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.25)
@@ -25,8 +25,10 @@ def evidence_of(figures: Record) -> Evidence:
 
 
 def fails(record: Record, tolerance: float) -> bool:
-    rule = Rule(PRECISIONS[record["dtype"]].unit, tolerance)
-    findings = (rule.first_look(e) or rule.second_look(e) for e in map(evidence_of, record["raw"]))
+    criterion = Criterion(PRECISIONS[record["dtype"]].unit, tolerance)
+    findings = (
+        criterion.first_look(e) or criterion.second_look(e) for e in map(evidence_of, record["raw"])
+    )
     return any(finding.verdict is Verdict.FAIL for finding in findings)
 
 

@@ -21,14 +21,14 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import torch
 
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
-from pytest_e2e_accuracy.check import devices
-from pytest_e2e_accuracy.check.judge import judge
-from pytest_e2e_accuracy.check.step import Observation, seed_everything
-from pytest_e2e_accuracy.check.subject import Subject
-from pytest_e2e_accuracy.check.verdict import Evidence, Rule
-from pytest_e2e_accuracy.check.yardsticks import Yardsticks
-from pytest_e2e_accuracy.isolation import jobs
-from pytest_e2e_accuracy.isolation.limits import usable_cores
+from pytest_e2e_accuracy.checker.hardware import devices
+from pytest_e2e_accuracy.checker.model.step import Observation, seed_everything
+from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion, Evidence
+from pytest_e2e_accuracy.checker.verdict.judge import judge
+from pytest_e2e_accuracy.isolation.child import jobs
+from pytest_e2e_accuracy.isolation.system.limits import usable_cores
 from pytest_e2e_accuracy.result import Finding, Verdict
 from pytest_e2e_accuracy.suites import huggingface
 
@@ -117,7 +117,7 @@ def rehearsed_subject(case: Case) -> Subject:
     return subject
 
 
-class KeptYardsticks(Yardsticks):
+class KeptRuns(ReferenceRuns):
     """Runs each once, however many compiled runs are judged against them."""
 
     @cached_property
@@ -141,7 +141,7 @@ class KeptYardsticks(Yardsticks):
 
 
 @dataclass(frozen=True)
-class _Collecting(Rule):
+class _Collecting(Criterion):
     """Suspects every key to the end, so that all of its figures are measured."""
 
     collected: list[Evidence] = field(default_factory=list)
@@ -154,9 +154,9 @@ class _Collecting(Rule):
 
 
 def raw_figures(
-    observations: Sequence[Observation], yardsticks: Sequence[Yardsticks]
+    observations: Sequence[Observation], reference_runs: Sequence[ReferenceRuns]
 ) -> list[Record]:
-    rule = _Collecting(unit=1.0)
-    for observation, runs in zip(observations, yardsticks, strict=True):
-        judge([observation], [runs], rule)
-    return [vars(evidence) for evidence in rule.collected]
+    criterion = _Collecting(unit=1.0)
+    for observation, runs in zip(observations, reference_runs, strict=True):
+        judge([observation], [runs], criterion)
+    return [vars(evidence) for evidence in criterion.collected]

@@ -18,8 +18,8 @@ class Job:
     """The file for everything that the child prints."""
     preload: list[tuple[str, list[Any]]] = field(default_factory=list)
     """Functions, with their arguments, that a fork server calls once before it forks."""
-    host: dict[str, Any] = field(default_factory=dict)
-    """The fields of the child's `Host`."""
+    supervision: dict[str, Any] = field(default_factory=dict)
+    """The fields of the child's `Supervision`."""
     cwd: str | None = None
     path: list[str] | None = None
     environ: dict[str, str] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Ending:
     timed_out: bool = False
     phase: str = ""
     size: str = ""
-    """This and `phase` are the last that the child gave to `Host.enter_phase`."""
+    """This and `phase` are the last that the child gave to `Supervision.enter_phase`."""
     output_tail: str = ""
     seconds: float = 0.0
     waiting: float = 0.0
@@ -44,7 +44,7 @@ class Ending:
     """Resident bytes."""
     cpu_seconds: float = 0.0
     remedies: list[str] = field(default_factory=list)
-    """What the child gave to `Host.offer`."""
+    """What the child gave to `Supervision.offer`."""
     left_processes: bool = False
     """Processes that it had started were still running, and were killed."""
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_e2e_accuracy.plugin import arguments, hookspecs, options
+from pytest_e2e_accuracy.plugin import hookspecs
+from pytest_e2e_accuracy.plugin.options import arguments, table
 
 if TYPE_CHECKING:
     from pytest_e2e_accuracy.plugin.fixture import AccuracyCheck
@@ -18,7 +19,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add_options(parser)
+    table.add_options(parser)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,7 +35,7 @@ def pytest_load_initial_conftests(
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     # A wrapper, because xdist settles its workers in a `tryfirst` implementation of this hook.
-    if not options.asked_for(config):
+    if not table.asked_for(config):
         return (yield)
 
     from pytest_e2e_accuracy.plugin.activation import run_session

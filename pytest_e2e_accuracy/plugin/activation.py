@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.plugin import exit_code, options
-from pytest_e2e_accuracy.plugin.arguments import UNJUDGED
-from pytest_e2e_accuracy.plugin.collection import Collection
-from pytest_e2e_accuracy.plugin.plan import Plan, make_plan
-from pytest_e2e_accuracy.plugin.usage import usage_errors
+from pytest_e2e_accuracy.plugin.controller import exit_code
+from pytest_e2e_accuracy.plugin.options import table
+from pytest_e2e_accuracy.plugin.options.arguments import UNJUDGED
+from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec, make_spec
+from pytest_e2e_accuracy.plugin.options.usage import usage_errors
+from pytest_e2e_accuracy.plugin.worker.collection import Collection
 from pytest_e2e_accuracy.reports.escape import one_line
 
 if TYPE_CHECKING:
-    from pytest_e2e_accuracy.plugin.ledger import Ledger
+    from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
 
 # With any of these pytest collects, and runs nothing.
 _DRY_RUNS = (
@@ -49,7 +50,7 @@ _OF_USE_WITHOUT_A_SUITE = (
 def run_session(config: pytest.Config) -> Generator[None, int, int]:
     """The body of a `pytest_cmdline_main` wrapper."""
     if hasattr(config, "workerinput"):
-        from pytest_e2e_accuracy.plugin.worker import Worker
+        from pytest_e2e_accuracy.plugin.xdist.node import Worker
 
         config.pluginmanager.register(Worker(config))
         return (yield)
@@ -72,40 +73,40 @@ def run_session(config: pytest.Config) -> Generator[None, int, int]:
 
 def _activate(config: pytest.Config) -> Ledger | None:
     """None if no case is meant to run."""
-    settings = options.read_settings(config)
+    settings = table.read_settings(config)
     if not settings.suite:
-        typed = options.typed_flags(config)
+        typed = table.typed_flags(config)
         if idle := [flag for name, flag in typed.items() if name not in _OF_USE_WITHOUT_A_SUITE]:
             raise InputError(f"{idle[0]} does nothing without --e2e-suite")
         return None
 
-    plan = make_plan(config, settings)
-    collection = Collection(plan)
+    spec = make_spec(config, settings)
+    collection = Collection(spec)
     config.pluginmanager.register(collection)
     if any(config.getoption(name, False) for name in _DRY_RUNS):
         if hasattr(config.option, "numprocesses"):
             config.option.numprocesses = 0
-        config.pluginmanager.register(_DryRunNotices(plan))
+        config.pluginmanager.register(_DryRunNotices(spec))
         return None
 
     # Imported late, to keep --collect-only quick.
-    from pytest_e2e_accuracy.plugin.controller import Controller
-    from pytest_e2e_accuracy.plugin.distribution import Distribution
-    from pytest_e2e_accuracy.plugin.single_process import SingleProcess
-    from pytest_e2e_accuracy.plugin.worker_options import choose_workers
+    from pytest_e2e_accuracy.plugin.controller.session import Controller
+    from pytest_e2e_accuracy.plugin.worker.single_process import SingleProcess
+    from pytest_e2e_accuracy.plugin.xdist.distribution import Distribution
+    from pytest_e2e_accuracy.plugin.xdist.worker_options import choose_workers
 
-    controller = Controller(config, plan, collection)
-    processes = Distribution if choose_workers(config, plan) else SingleProcess
+    controller = Controller(config, spec, collection)
+    processes = Distribution if choose_workers(config, spec) else SingleProcess
     for plugin in (controller, controller.ledger, processes(controller)):
         config.pluginmanager.register(plugin)
     return controller.ledger
 
 
 class _DryRunNotices:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
 
     # After the list of cases, which scripts read up to its first empty line.
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        for notice in self._plan.notices:
+        for notice in self._spec.notices:
             terminalreporter.line(one_line(f"note: {notice}"), yellow=True)

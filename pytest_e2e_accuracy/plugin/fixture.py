@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 from pytest_e2e_accuracy.case import DTYPES
-from pytest_e2e_accuracy.plugin.options import read_settings
-from pytest_e2e_accuracy.plugin.plan import case_of
+from pytest_e2e_accuracy.plugin.options.run_spec import case_of
+from pytest_e2e_accuracy.plugin.options.table import read_settings
 from pytest_e2e_accuracy.reports.text import describe_attempt
 from pytest_e2e_accuracy.result import Attempt, Status
 from pytest_e2e_accuracy.selection.matrix import expand, parse_dtypes, parse_modes, parse_variants
@@ -39,9 +39,9 @@ class AccuracyCheck:
         """
         __tracebackhide__ = True
         # By name, because nothing else may bring torch into this process.
-        entry = importlib.import_module("pytest_e2e_accuracy.check.entry")
-        devices = importlib.import_module("pytest_e2e_accuracy.check.devices")
-        backends = importlib.import_module("pytest_e2e_accuracy.check.backends")
+        entry = importlib.import_module("pytest_e2e_accuracy.checker.attempt")
+        devices = importlib.import_module("pytest_e2e_accuracy.checker.hardware.devices")
+        backends = importlib.import_module("pytest_e2e_accuracy.checker.compile.backends")
         dtypes = parse_dtypes(dtype or self._settings.dtypes or _dtype_of(module))
         own_mode = "training" if module.training else "inference"
         modes = parse_modes(mode or self._settings.modes or own_mode)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.overview import lost_sections
 from pytest_e2e_accuracy.reports.text import describe
-from pytest_e2e_accuracy.result import Outcome, Result, Run
+from pytest_e2e_accuracy.result import Outcome, Result, RunResults
 
 # GitHub's runner keeps ten of each level for a step, and 4,096 UTF-16 units of a message.
 _MOST_OF_A_LEVEL = 10
@@ -15,7 +15,7 @@ _MESSAGE_UNITS = 4096
 _TITLE_LENGTH = 255
 
 
-def workflow_commands(failures: Sequence[Result], runs: Sequence[Run]) -> list[str]:
+def workflow_commands(failures: Sequence[Result], runs: Sequence[RunResults]) -> list[str]:
     """Errors for `failures` and for what `runs` lost, and warnings for their flaky passes."""
     lost = [(s.title, "\n".join(s.lines)) for run in runs for s in lost_sections(run)]
     flaky = [result for run in runs for result in run.results if result.outcome is Outcome.FLAKY]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from pytest_e2e_accuracy.result import Finding, Outcome, Result, Run, Status, Verdict
+from pytest_e2e_accuracy.result import Finding, Outcome, Result, RunResults, Status, Verdict
 
 SHARP_GROWTH = 5.0
 # Far below the bound, an error is rounding, which can move by any factor from run to run.
@@ -34,7 +34,7 @@ class Changes:
     """The ids that the new run did not select."""
 
 
-def changes(old_run: Run, new_run: Run) -> Changes:
+def changes(old_run: RunResults, new_run: RunResults) -> Changes:
     found = Changes()
     old_results = {result.case.id: result for result in old_run.results}
     for new in sorted(new_run.results, key=lambda result: result.case.id):

@@ -12,7 +12,7 @@ from pytest_e2e_accuracy.reports import environments, phrases
 from pytest_e2e_accuracy.reports.changes import SHARP_GROWTH, Changes, Growth, changes
 from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.overview import lost_sections
-from pytest_e2e_accuracy.result import Outcome, Result, Run, Status
+from pytest_e2e_accuracy.result import Outcome, Result, RunResults, Status
 
 _NOT_RUN = "not run"
 
@@ -26,7 +26,7 @@ class Comparison:
 
 
 def compare(
-    runs: Sequence[tuple[str, Run]], *, every_case: bool = False, against_first: bool = False
+    runs: Sequence[tuple[str, RunResults]], *, every_case: bool = False, against_first: bool = False
 ) -> Comparison:
     """`runs` each come with a label. Each is held against the one before it, or the first."""
     first, *later = runs
@@ -51,11 +51,11 @@ def compare(
     return Comparison(sections, regressions, lost)
 
 
-def _described(run: Run) -> str:
+def _described(run: RunResults) -> str:
     return "; ".join(filter(None, (phrases.tally(run), phrases.settings_line(run.results))))
 
 
-def _pairs(old: Run, new: Run) -> list[tuple[Result, Result]]:
+def _pairs(old: RunResults, new: RunResults) -> list[tuple[Result, Result]]:
     before = {result.case.id: result for result in old.results}
     return [(before[result.case.id], result) for result in new.results if result.case.id in before]
 
@@ -117,7 +117,7 @@ def _regression_sections(regressions: list[Result], where: str) -> list[Section]
 
 
 def _environment_sections(
-    old: tuple[str, Run], new: tuple[str, Run], found: Changes, where: str
+    old: tuple[str, RunResults], new: tuple[str, RunResults], found: Changes, where: str
 ) -> list[Section]:
     """Case by case, because a merged run can have several environments."""
     title = f"Environment differences{where}"
@@ -178,7 +178,7 @@ def _status(result: Result) -> str:
     return result.status + remark.get(result.outcome, "")
 
 
-def _statuses(runs: Sequence[tuple[str, Run]], every_case: bool) -> list[Section]:
+def _statuses(runs: Sequence[tuple[str, RunResults]], every_case: bool) -> list[Section]:
     columns = [
         dict.fromkeys(run.lost, "lost") | {r.case.id: _status(r) for r in run.results}
         for _, run in runs

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_e2e_accuracy.reports import phrases
 from pytest_e2e_accuracy.reports.document import Section, table
-from pytest_e2e_accuracy.result import Run
+from pytest_e2e_accuracy.result import RunResults
 
 _LONG_LISTS = ("packages.", "variables.")
 
@@ -35,7 +35,7 @@ def differences(environments: Sequence[Mapping[str, Any]]) -> list[tuple[str, ..
     ]
 
 
-def machines(run: Run) -> list[tuple[dict[str, Any], list[str]]]:
+def machines(run: RunResults) -> list[tuple[dict[str, Any], list[str]]]:
     """Each distinct environment of a run with the ids of its cases, the main one first."""
     found: list[tuple[dict[str, Any], list[str]]] = [(run.environment, [])]
     for result in run.results:
@@ -47,12 +47,12 @@ def machines(run: Run) -> list[tuple[dict[str, Any], list[str]]]:
     return found
 
 
-def sections(run: Run) -> list[Section]:
+def sections(run: RunResults) -> list[Section]:
     facts = [fact for fact in flatten(run.environment).items() if "packages." not in fact[0]]
     return [*table("Environment", ("name", "value"), facts), *machine_sections(run)]
 
 
-def machine_sections(run: Run) -> list[Section]:
+def machine_sections(run: RunResults) -> list[Section]:
     """For a merged run: what sets each machine apart from the first."""
     (main, main_ids), *others = machines(run)
     return [

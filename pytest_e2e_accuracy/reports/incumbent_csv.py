@@ -13,9 +13,9 @@ from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.document import grouped
-from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Run, Status
-from pytest_e2e_accuracy.selection import cells
-from pytest_e2e_accuracy.selection.tables import Layout, Notify, errors_at, read_table
+from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
+from pytest_e2e_accuracy.selection.tables import cells
+from pytest_e2e_accuracy.selection.tables.table import Layout, Notify, errors_at, read_table
 from pytest_e2e_accuracy.textfile import read_text, replace_file
 from pytest_e2e_accuracy.variants import VARIANTS
 
@@ -53,7 +53,7 @@ _THEIR_FILE_NAME = re.compile(
 )
 
 
-def write_csvs(folder: Path, run: Run) -> None:
+def write_csvs(folder: Path, run: RunResults) -> None:
     """A lost case has no row, which is how the dashboards know it."""
     results = sorted(run.results, key=lambda result: result.case.id)
     for path, own in grouped(results, lambda result: csv_path(result.case)).items():
@@ -63,7 +63,7 @@ def write_csvs(folder: Path, run: Run) -> None:
         replace_file(folder / path, [text.getvalue()])
 
 
-def read_csvs(path: Path, notify: Notify = lambda notice: None) -> Run:
+def read_csvs(path: Path, notify: Notify = lambda notice: None) -> RunResults:
     """One file, or all those under a folder. They hold no keys and no environment."""
     files = sorted(path.rglob("*_accuracy.csv")) if path.is_dir() else [path]
     if not files:
@@ -76,7 +76,7 @@ def read_csvs(path: Path, notify: Notify = lambda notice: None) -> Run:
             if file_of_case.setdefault(case_id, file) != file:
                 raise InputError(f"{case_id} is in both {file_of_case[case_id]} and {file}")
             results.append(_joined(rows))
-    return Run(tuple(results))
+    return RunResults(tuple(results))
 
 
 def _device(case: Case) -> str:

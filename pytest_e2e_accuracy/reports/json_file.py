@@ -13,7 +13,7 @@ from typing import Any
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports.environments import machines
 from pytest_e2e_accuracy.reports.validation import check_fields
-from pytest_e2e_accuracy.result import Result, Run
+from pytest_e2e_accuracy.result import Result, RunResults
 from pytest_e2e_accuracy.results_json import FORMAT, MAX_RESULTS_BYTES, parse_results
 from pytest_e2e_accuracy.textfile import cannot_write, read_text, replace_file
 
@@ -21,14 +21,14 @@ _CLOSING = "\n]}\n"
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
-def write_run(path: Path, run: Run) -> None:
+def write_run(path: Path, run: RunResults) -> None:
     replace_file(path, _chunks(run))
 
 
 class RunWriter:
     """Keeps a results file readable while its run goes on, at a constant cost for each result."""
 
-    def __init__(self, path: Path, run: Run) -> None:
+    def __init__(self, path: Path, run: RunResults) -> None:
         self._path = path
         self._count = len(run.results)
         write_run(path, run)
@@ -52,7 +52,7 @@ class RunWriter:
         self._count += 1
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> RunResults:
     data = parse_results(read_text(path, MAX_RESULTS_BYTES), path)
     results: dict[str, Result] = {}
     for number, record in enumerate(data["cases"], 1):
@@ -68,7 +68,7 @@ def read_run(path: Path) -> Run:
         raise InputError(f"{path}: {_problem(error)}") from error
 
 
-def _chunks(run: Run) -> Iterator[str]:
+def _chunks(run: RunResults) -> Iterator[str]:
     head = {
         "format": FORMAT,
         "started": run.started,
@@ -111,14 +111,14 @@ def _result(record: Any) -> Result:
     return result
 
 
-def _run(data: dict[str, Any], results: tuple[Result, ...]) -> Run:
+def _run(data: dict[str, Any], results: tuple[Result, ...]) -> RunResults:
     lists = {
         name: tuple(value) if isinstance(value, list) else value
         for name in ("selected", "shard", "all_shards", "lost_shards")
         if (value := data.get(name)) is not None
     }
     others = data.get("other_environments", ())
-    run = Run(
+    run = RunResults(
         (),
         environment=data.get("environment", {}),
         started=data.get("started", ""),

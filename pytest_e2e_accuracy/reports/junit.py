@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.text import describe
-from pytest_e2e_accuracy.result import Outcome, Result, Run
+from pytest_e2e_accuracy.result import Outcome, Result, RunResults
 from pytest_e2e_accuracy.textfile import replace_file
 
 _MESSAGE_LENGTH = 500  # Viewers cut it about here.
@@ -19,7 +19,7 @@ _ESCAPED_BY_SOME_PYTEST = re.compile(r"[^\t\n\r -~\x80-\ud7ff\ue000-\ufffd]")
 
 def write_junit(
     path: Path,
-    run: Run,
+    run: RunResults,
     *,
     red: Callable[[Result], bool],
     merge_into_existing: bool,

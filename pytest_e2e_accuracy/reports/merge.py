@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import phrases
 from pytest_e2e_accuracy.reports.document import grouped
-from pytest_e2e_accuracy.result import Result, Run
+from pytest_e2e_accuracy.result import Result, RunResults
 
 
-def merge(runs: Mapping[str, Run]) -> Run:
+def merge(runs: Mapping[str, RunResults]) -> RunResults:
     """`runs` are by the name of their file."""
     found: dict[str, tuple[str, Result]] = {}
     for name, run in runs.items():
@@ -26,7 +26,7 @@ def merge(runs: Mapping[str, Run]) -> Run:
     ran_in = {id_: runs[found[id_][0]].environment_of(id_) for id_ in case_ids}
     main = ran_in[case_ids[0]] if case_ids else next(iter(runs.values())).environment
     selected = {id_ for run in runs.values() for id_ in (*run.selected, *run.all_shards)}
-    return Run(
+    return RunResults(
         tuple(found[id_][1] for id_ in case_ids),
         environment=main,
         selected=tuple(sorted(selected | found.keys())),
@@ -36,7 +36,7 @@ def merge(runs: Mapping[str, Run]) -> Run:
     )
 
 
-def _lost_shards(runs: Sequence[Run], finished: set[str]) -> list[str]:
+def _lost_shards(runs: Sequence[RunResults], finished: set[str]) -> list[str]:
     # An earlier merge's losses stand, unless their cases have come in since.
     lost = [
         shard
@@ -62,9 +62,9 @@ def _lost_shards(runs: Sequence[Run], finished: set[str]) -> list[str]:
     return list(dict.fromkeys(lost))
 
 
-def _sharing_categories(shards: Sequence[Run]) -> list[list[Run]]:
+def _sharing_categories(shards: Sequence[RunResults]) -> list[list[RunResults]]:
     """Shards that do not say what was split belong together if a category links them."""
-    families: list[tuple[set[str], list[Run]]] = []
+    families: list[tuple[set[str], list[RunResults]]] = []
     for shard in shards:
         categories, members = _categories(shard), [shard]
         for family in [family for family in families if family[0] & categories]:
@@ -76,6 +76,6 @@ def _sharing_categories(shards: Sequence[Run]) -> list[list[Run]]:
     return [members + empty for categories, members in families if categories] or [empty]
 
 
-def _categories(run: Run) -> set[str]:
+def _categories(run: RunResults) -> set[str]:
     named = {phrases.split_id(case_id)[0] for case_id in run.all_shards or run.selected}
     return named | {result.case.category for result in run.results}

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from pytest_e2e_accuracy.reports import environments, phrases
 from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
-from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Run, Status
+from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
 from pytest_e2e_accuracy.variants import NO_VARIANT
 
 
-def overview(run: Run) -> list[Section]:
+def overview(run: RunResults) -> list[Section]:
     results = sorted(run.results, key=lambda result: result.case.id)
     by_outcome = grouped(results, lambda result: result.outcome)
     flaky = [(r.case.id, _earlier_failures(r)) for r in by_outcome[Outcome.FLAKY]]
@@ -49,7 +49,7 @@ def overview(run: Run) -> list[Section]:
     ]
 
 
-def full_report(run: Run) -> list[Section]:
+def full_report(run: RunResults) -> list[Section]:
     """The overview with what a reader elsewhere needs: the commands and the environment."""
     failed = (result for result in run.results if result.outcome is Outcome.FAILED)
     commands = sorted(result.case.reproduce_command() for result in failed)
@@ -57,29 +57,32 @@ def full_report(run: Run) -> list[Section]:
     return [*overview(run), *environments.sections(run), *reproduce]
 
 
-def lost_sections(run: Run, title: str = "Lost") -> list[Section]:
+def lost_sections(run: RunResults, title: str = "Lost") -> list[Section]:
     lines = [f"missing {shard}" for shard in run.lost_shards]
     lines += phrases.by_category(run.lost)
     return [Section(f"{title}: selected, and never finished", lines)] if lines else []
 
 
-def opening(run: Run) -> list[Section]:
+def opening(run: RunResults) -> list[Section]:
     """The tally, what is lost, and each variant's own tally."""
     return [_headline(run), *lost_sections(run), *_variants(run)]
 
 
-def _variants(run: Run) -> list[Section]:
+def _variants(run: RunResults) -> list[Section]:
     results = grouped(run.results, lambda result: result.case.variant)
     lost = grouped(run.lost, lambda case_id: phrases.case_of(case_id).variant)
     names = sorted({*results, *lost})
     rows = [
-        (name or NO_VARIANT, phrases.tally(Run(tuple(results[name]), selected=tuple(lost[name]))))
+        (
+            name or NO_VARIANT,
+            phrases.tally(RunResults(tuple(results[name]), selected=tuple(lost[name]))),
+        )
         for name in names
     ]
     return table("Variants", ("variant", "outcomes"), rows) if any(names) else []
 
 
-def _headline(run: Run) -> Section:
+def _headline(run: RunResults) -> Section:
     lines = [phrases.settings_line(run.results) or "Nothing was checked."]
     if run.shard:
         lines.append(f"shard {run.shard[0]}/{run.shard[1]}")

@@ -16,12 +16,12 @@ from pytest_e2e_accuracy.result import (
     Finding,
     Outcome,
     Result,
-    Run,
+    RunResults,
     Status,
     Triage,
     Verdict,
 )
-from pytest_e2e_accuracy.selection.backends import backend_of
+from pytest_e2e_accuracy.selection.backend_names import backend_of
 from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS
 
 _CATEGORY = re.compile(rf"(.*)_({'|'.join(DTYPES)})_({'|'.join(MODES)})(?:_(.+))?")
@@ -112,7 +112,7 @@ def rank_count(case: Case) -> str:
     return str(case.ranks) if variant and variant.has_ranks else ""
 
 
-def tally(run: Run) -> str:
+def tally(run: RunResults) -> str:
     outcomes = Counter(result.outcome for result in run.results)
     parts = [
         count(outcomes[outcome], "expected failure")

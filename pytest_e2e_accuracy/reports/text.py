@@ -6,8 +6,8 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.document import as_text, columns
 from pytest_e2e_accuracy.reports.overview import overview
-from pytest_e2e_accuracy.result import Attempt, Finding, Result, Run, Status, Triage, Verdict
-from pytest_e2e_accuracy.selection.backends import backend_of
+from pytest_e2e_accuracy.result import Attempt, Finding, Result, RunResults, Status, Triage, Verdict
+from pytest_e2e_accuracy.selection.backend_names import backend_of
 
 _TABLE_ROWS = 40
 _QUOTED_LINES = 60
@@ -33,7 +33,7 @@ def describe_attempt(case: Case, attempt: Attempt) -> str:
     return _page(case, attempt, [*evidence, closing])
 
 
-def summary(run: Run) -> list[str]:
+def summary(run: RunResults) -> list[str]:
     return as_text(overview(run))
 
 

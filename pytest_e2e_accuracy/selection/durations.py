@@ -16,9 +16,9 @@ from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Result, Status
 from pytest_e2e_accuracy.results_json import MAX_RESULTS_BYTES, parse_results
-from pytest_e2e_accuracy.selection import cells
 from pytest_e2e_accuracy.selection.matrix import choose
-from pytest_e2e_accuracy.selection.tables import Layout, Notify, errors_at, read_table
+from pytest_e2e_accuracy.selection.tables import cells
+from pytest_e2e_accuracy.selection.tables.table import Layout, Notify, errors_at, read_table
 from pytest_e2e_accuracy.shipped import SHIPPED
 from pytest_e2e_accuracy.textfile import MAX_BYTES, read_text, replace_file
 from pytest_e2e_accuracy.variants import obstacle

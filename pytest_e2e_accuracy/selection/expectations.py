@@ -10,13 +10,13 @@ from packaging.utils import canonicalize_name
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Status
-from pytest_e2e_accuracy.selection import rule_doubts
-from pytest_e2e_accuracy.selection.baselines import Baseline
-from pytest_e2e_accuracy.selection.rules import Expect, Rule
-from pytest_e2e_accuracy.selection.rules_toml import read_toml_rules
-from pytest_e2e_accuracy.selection.rules_yaml import read_yaml_rules
+from pytest_e2e_accuracy.selection.baselines.lookup import Baseline
+from pytest_e2e_accuracy.selection.rules import doubts
+from pytest_e2e_accuracy.selection.rules.from_toml import read_toml_rules
+from pytest_e2e_accuracy.selection.rules.from_yaml import read_yaml_rules
+from pytest_e2e_accuracy.selection.rules.rule import Expect, Rule
 from pytest_e2e_accuracy.selection.suites import Suite
-from pytest_e2e_accuracy.selection.tables import Notify
+from pytest_e2e_accuracy.selection.tables.table import Notify
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Expectations:
         notices = list(self.notices)
         rules = [*self.user_rules, *self.suite_rules]
         for backend in {case.backend for case in cases}:
-            notices += rule_doubts.about_machine(rules, device, backend, _canonical(versions))
+            notices += doubts.about_machine(rules, device, backend, _canonical(versions))
         if self.baseline:
             kinds = {case.category: replace(case, device=device) for case in cases}
             notices += self.baseline.gaps(kinds.values())
@@ -182,6 +182,6 @@ def _read(path: Path, suite: Suite, notify: Notify) -> list[Rule]:
     rules = read_toml_rules(path)
     if not rules:
         notify(f"{path}: no rules in the file")
-    for doubt in rule_doubts.about_names(rules, suite):
+    for doubt in doubts.about_names(rules, suite):
         notify(doubt)
     return rules

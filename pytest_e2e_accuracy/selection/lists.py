@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_e2e_accuracy.errors import InputError, nearest
-from pytest_e2e_accuracy.selection.cells import is_number
-from pytest_e2e_accuracy.selection.rows import Row, column_name, split_rows
-from pytest_e2e_accuracy.selection.tables import MAX_TITLE_ROWS, Notify, left_out
+from pytest_e2e_accuracy.selection.tables.cells import is_number
+from pytest_e2e_accuracy.selection.tables.rows import Row, column_name, split_rows
+from pytest_e2e_accuracy.selection.tables.table import MAX_TITLE_ROWS, Notify, left_out
 from pytest_e2e_accuracy.textfile import read_text
 
 NAME_COLUMNS = ("name", "names", "model", "models", "model_name", "model_names")

@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_e2e_accuracy.errors import InputError, nearest
 from pytest_e2e_accuracy.selection.lists import read_list
 from pytest_e2e_accuracy.selection.matrix import choose
-from pytest_e2e_accuracy.selection.tables import Notify
+from pytest_e2e_accuracy.selection.tables.table import Notify
 from pytest_e2e_accuracy.shipped import SHIPPED
 
 _BUILDER_OF_SUITE = {

@@ -13,7 +13,7 @@ from torch import nn
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 from pytest_e2e_accuracy.suites import weights
-from pytest_e2e_accuracy.suites.shipped import shipped_names
+from pytest_e2e_accuracy.suites.listed import shipped_names
 from pytest_e2e_accuracy.suites.vision import count_image_activations
 from pytest_e2e_accuracy.suites.workload import (
     Footprint,

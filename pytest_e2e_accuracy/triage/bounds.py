@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_e2e_accuracy.check.precision import PRECISIONS
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
 
 _NOISE_FACTOR = 4.0
 _MASK_VALUES = 1e8

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
 
-from pytest_e2e_accuracy.check.backends import Backend
-from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.checker.compile.backends import Backend
+from pytest_e2e_accuracy.torch_compat import dynamo
 from pytest_e2e_accuracy.triage.model_map import ModelMap, is_within
 
 
@@ -33,7 +33,7 @@ def cutting(model: ModelMap, paths: Sequence[str], backend: Backend, *, apart: b
         return any(is_within(around, path) for around in model.stack(node) for path in paths)
 
     def compile_pieces(graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        torch_internals.label_with_own_frame(graph)
+        dynamo.label_with_own_frame(graph)
         # Pieces with odd numbers are the excluded ones.
         pieces, number = {}, 0
         for node in graph.graph.nodes:
@@ -69,7 +69,7 @@ def _compile_in_place(piece: Any, backend: Backend) -> None:
         for value, example in zip(args, examples, strict=True):
             for axis, size in enumerate(example.shape if isinstance(example, Tensor) else ()):
                 if isinstance(size, torch.SymInt):
-                    torch_internals.mark_dynamic(value, axis)
+                    dynamo.mark_dynamic(value, axis)
         return compiled(piece, *args)
 
     piece.forward = forward

@@ -1,4 +1,4 @@
-"""The hunt from end to end. It runs no model itself: each question goes to a probe."""
+"""The hunt from end to end. It runs no model itself: each question goes to an experiment."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.torch_internals import MovedApiError
-from pytest_e2e_accuracy.host import Host
 from pytest_e2e_accuracy.result import Attempt, Status, Triage
+from pytest_e2e_accuracy.supervision import Supervision
+from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
 from pytest_e2e_accuracy.triage import stages, switches
 from pytest_e2e_accuracy.triage.bug_report import bug_report
-from pytest_e2e_accuracy.triage.kernels.search import KernelFindings, find_kernel
-from pytest_e2e_accuracy.triage.lab import Effect, Lab, OutOfTimeError, Run
+from pytest_e2e_accuracy.triage.experiment import Trial
+from pytest_e2e_accuracy.triage.kernels.finder import KernelFindings, find_kernel
+from pytest_e2e_accuracy.triage.lab import Effect, Experiment, Lab, OutOfTimeError
 from pytest_e2e_accuracy.triage.model_map import Submodule, is_within
 from pytest_e2e_accuracy.triage.modules import ModuleSearch
-from pytest_e2e_accuracy.triage.probe import Trial
 from pytest_e2e_accuracy.triage.repro import delivery, script
 from pytest_e2e_accuracy.triage.repro.search import ReproSearch
 from pytest_e2e_accuracy.triage.settings import SettingSearch
@@ -34,18 +34,20 @@ _LIMIT_OF_REACH = {
 }
 
 
-def hunt(case: Case, attempt: Attempt, host: Host, budget: float) -> Triage:
+def hunt(case: Case, attempt: Attempt, supervision: Supervision, budget: float) -> Triage:
     """Spends at most `budget` seconds, and writes its files to `host.evidence`."""
-    assert host.evidence is not None
-    host.evidence.mkdir(parents=True, exist_ok=True)
+    assert supervision.evidence is not None
+    supervision.evidence.mkdir(parents=True, exist_ok=True)
     case = replace(case, seed=attempt.seed, size=attempt.size or case.size)
     with tempfile.TemporaryDirectory(prefix="triage-") as scratch:
-        return _Hunt(Lab(case, attempt, host, budget, Path(scratch)), host.evidence).run()
+        return _Hunt(
+            Lab(case, attempt, supervision, budget, Path(scratch)), supervision.evidence
+        ).run()
 
 
 class _Hunt:
-    survey: Run
-    """The first probe that failed again, with its record of the model and its graphs."""
+    survey: Experiment
+    """The first experiment that failed again, with its record of the model and its graphs."""
     stage: stages.Stage
 
     def __init__(self, lab: Lab, evidence: Path) -> None:
@@ -249,12 +251,16 @@ class _Hunt:
             self._try_workaround_on_repro(setting.trial.prelude)
         elif self.found.module:
             trial = switches.exclusion(self.found.module)
-            if lab.left > lab.probe_seconds and lab.test(trial).effect is Effect.CURED:
+            if lab.left > lab.experiment_seconds and lab.test(trial).effect is Effect.CURED:
                 self._note(workaround=trial.prelude)
 
     def _try_workaround_on_repro(self, workaround: str) -> None:
         repro = self.found.repro
-        if repro and repro != self.found.kernel_repro and self.lab.left > self.lab.probe_seconds:
+        if (
+            repro
+            and repro != self.found.kernel_repro
+            and self.lab.left > self.lab.experiment_seconds
+        ):
             passes = delivery.passes_with(self.lab, Path(repro), workaround)
             self._note(f"With the workaround, the repro {'passes' if passes else 'still fails'}.")
 

@@ -1,4 +1,4 @@
-"""What a probe has learnt, written down at once so that it survives the probe's crash."""
+"""What an experiment has learnt, written down at once so that it survives the experiment's crash."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        """Private to the probe, for larger things too."""
+        """Private to the experiment, for larger things too."""
         self._path = folder / "journal.jsonl"
 
     def add(self, topic: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Runs probes one at a time within a budget, and says what each shows of the failure."""
+"""Runs experiments one at a time within a budget, and says what each shows of the failure."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.torch_internals import MovedApiError
-from pytest_e2e_accuracy.host import Host
-from pytest_e2e_accuracy.isolation.attempts import attempt_of
+from pytest_e2e_accuracy.isolation.child.subjob import run_subjob
+from pytest_e2e_accuracy.isolation.client.second_tries import attempt_of
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
-from pytest_e2e_accuracy.isolation.subjob import run_subjob
 from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.supervision import Supervision
+from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
+from pytest_e2e_accuracy.triage.experiment import Trial, run_experiment
 from pytest_e2e_accuracy.triage.journal import Journal
-from pytest_e2e_accuracy.triage.probe import Trial, probe
 from pytest_e2e_accuracy.triage.symptoms import failing_keys, signature
 from pytest_e2e_accuracy.variants import NO_VARIANT
 
@@ -40,7 +40,7 @@ class Effect(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Run:
+class Experiment:
     effect: Effect
     attempt: Attempt
     journal: Journal
@@ -48,18 +48,23 @@ class Run:
 
 class Lab:
     def __init__(
-        self, case: Case, failure: Attempt, host: Host, budget: float, scratch: Path
+        self, case: Case, failure: Attempt, supervision: Supervision, budget: float, scratch: Path
     ) -> None:
-        self.case, self.failure, self._host, self._scratch = case, failure, host, scratch
+        self.case, self.failure, self._supervision, self._scratch = (
+            case,
+            failure,
+            supervision,
+            scratch,
+        )
         self.runs_for_a_cure = 1
-        self.probe_seconds = 0.0
-        """What the last probe of the unchanged case took."""
+        self.experiment_seconds = 0.0
+        """What the last experiment of the unchanged case took."""
         self.memory = [0, 0]
         """Bytes to reserve on the host and the card."""
         self._started, self._waited = time.monotonic(), 0.0
         self._deadline = budget
         self._jobs = 0
-        self._verdicts: dict[Trial, Run] = {}
+        self._verdicts: dict[Trial, Experiment] = {}
 
     @property
     def call(self) -> int:
@@ -95,7 +100,7 @@ class Lab:
         elif self.failure.status is Status.CRASH:
             self.runs_for_a_cure = 2  # Stray writes can land on memory that nothing uses.
 
-    def test(self, trial: Trial) -> Run:
+    def test(self, trial: Trial) -> Experiment:
         """Run a trial until it fails, or has passed often enough to be a cure."""
         if trial not in self._verdicts:
             for _ in range(self.runs_for_a_cure):
@@ -105,13 +110,13 @@ class Lab:
             self._verdicts[trial] = run
         return self._verdicts[trial]
 
-    def run(self, trial: Trial) -> Run:
-        # A probe that is killed halfway has cost its time and shown nothing.
-        if self.left < self.probe_seconds / 2:
+    def run(self, trial: Trial) -> Experiment:
+        # An experiment that is killed halfway has cost its time and shown nothing.
+        if self.left < self.experiment_seconds / 2:
             raise OutOfTimeError
         folder = self.new_folder()
         arguments = {"case": self.case.to_json(), "trial": asdict(trial), "call": self.call}
-        ending = self.job(probe, {**arguments, "folder": str(folder)})
+        ending = self.job(run_experiment, {**arguments, "folder": str(folder)})
         attempt = attempt_of(self.case, ending, Circumstances())
         effect = Effect.UNKNOWN if ending.error else self._effect(attempt, trial)
         changes = {name: value for name, value in asdict(trial).items() if value}
@@ -126,14 +131,14 @@ class Lab:
             print(f"    {line}")
         if moved := journal.last("moved"):
             raise MovedApiError(moved)
-        return Run(effect, attempt, journal)
+        return Experiment(effect, attempt, journal)
 
     def job(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Ending:
         if self.left <= 0:
             raise OutOfTimeError
         print(end="", flush=True)  # Or the forked child would print it again.
         name = f"{function.__module__}:{function.__name__}"
-        ending = run_subjob(name, arguments, self._host, self.left)
+        ending = run_subjob(name, arguments, self._supervision, self.left)
         self._waited += ending.waiting
         if ending.timed_out:
             raise OutOfTimeError

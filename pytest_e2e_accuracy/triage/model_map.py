@@ -13,7 +13,7 @@ from typing import TypedDict
 import torch
 from torch import fx, nn
 
-from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.torch_compat import dynamo
 
 _NOT_THE_MODEL = tuple(
     str(folder) + os.sep for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
@@ -35,7 +35,7 @@ class ModelMap:
 
     def stack(self, node: fx.Node) -> list[str]:
         """The paths of the modules around the node, outermost first."""
-        return [self._paths[key] for key in torch_internals.module_ids(node) if key in self._paths]
+        return [self._paths[key] for key in dynamo.module_ids(node) if key in self._paths]
 
     def path(self, node: fx.Node) -> str | None:
         return next(reversed(self.stack(node)), None)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_e2e_accuracy.triage.bisection import single_cures
+from pytest_e2e_accuracy.triage.experiment import Trial
 from pytest_e2e_accuracy.triage.lab import Effect, Lab
 from pytest_e2e_accuracy.triage.model_map import is_within
-from pytest_e2e_accuracy.triage.probe import Trial
 
 
 @dataclass

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_e2e_accuracy.check.torch_internals import MovedApiError
+from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
 from pytest_e2e_accuracy.triage import switches
 from pytest_e2e_accuracy.triage.bisection import single_cures
+from pytest_e2e_accuracy.triage.experiment import Trial
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.lab import Effect, Lab
-from pytest_e2e_accuracy.triage.probe import Trial
 from pytest_e2e_accuracy.triage.stages import Stage, may_have_used_inductor
 from pytest_e2e_accuracy.triage.switches import Switches
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pytest_e2e_accuracy.result import Status
+from pytest_e2e_accuracy.triage.experiment import Trial
 from pytest_e2e_accuracy.triage.journal import Journal
-from pytest_e2e_accuracy.triage.lab import Effect, Lab, OutOfTimeError, Run
-from pytest_e2e_accuracy.triage.probe import Trial
+from pytest_e2e_accuracy.triage.lab import Effect, Experiment, Lab, OutOfTimeError
 from pytest_e2e_accuracy.triage.symptoms import stopped_rank
 
 _RUNS_FOR_ALWAYS = 3
@@ -24,9 +24,9 @@ class Stage:
     """The simplest one that shows the failure."""
 
 
-def repeat(lab: Lab) -> list[Run]:
+def repeat(lab: Lab) -> list[Experiment]:
     """Runs of the unchanged case: few while all fail, and more once one has not."""
-    budget, runs = lab.left, list[Run]()
+    budget, runs = lab.left, list[Experiment]()
     while len(runs) < _MOST_RUNS:
         failures = sum(run.effect is Effect.FAILS for run in runs)
         if failures == len(runs):
@@ -42,11 +42,11 @@ def repeat(lab: Lab) -> list[Run]:
             if not runs:
                 raise
             break
-        lab.probe_seconds = lab.elapsed - started
+        lab.experiment_seconds = lab.elapsed - started
     return runs
 
 
-def find_stage(lab: Lab, survey: Run) -> Stage:
+def find_stage(lab: Lab, survey: Experiment) -> Stage:
     """Each backend adds one stage to the last."""
     own = lab.case.backend
     # torch's `eager` backend gets checkpoints wrong by itself, which would always blame Dynamo.
@@ -76,7 +76,7 @@ def _used_aot_autograd(survey: Journal) -> bool:
     return any(survey.all("aot_autograd") or [True])
 
 
-def find_direction(survey: Run) -> str | None:
+def find_direction(survey: Experiment) -> str | None:
     attempt = survey.attempt
     if attempt.status is Status.FAIL_ACCURACY:
         kinds = {finding.kind for finding in attempt.failures}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pytest_e2e_accuracy.check import backends
-from pytest_e2e_accuracy.check.torch_internals import inductor_settings
-from pytest_e2e_accuracy.triage import torch_internals
-from pytest_e2e_accuracy.triage.probe import Trial
+from pytest_e2e_accuracy.checker.compile import backends
+from pytest_e2e_accuracy.torch_compat import configs
+from pytest_e2e_accuracy.torch_compat.configs import inductor_settings
+from pytest_e2e_accuracy.triage.experiment import Trial
 
 _CODE_GENERATION = (
     "inplace_buffers=False",
@@ -101,7 +101,7 @@ def early_options(stage: str) -> Switches:
         return Trial(prelude="\n".join([*imports, *(f"torch.{line}" for line in chosen)]))
 
     lines = _EARLY_OPTIONS.get(stage, ())
-    known = [line for line in lines if torch_internals.has_setting(line.partition(" ")[0])]
+    known = [line for line in lines if configs.has_setting(line.partition(" ")[0])]
     return Switches("option", known, turn_off)
 
 

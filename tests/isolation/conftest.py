@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.isolation.limits import Limits
-from pytest_e2e_accuracy.isolation.machine import Machine
+from pytest_e2e_accuracy.isolation.client.machine import Machine
+from pytest_e2e_accuracy.isolation.system.limits import Limits
 from tests.isolation import fake_jobs
 
 

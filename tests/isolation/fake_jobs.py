@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.host import Holding
-from pytest_e2e_accuracy.isolation.subjob import run_subjob
+from pytest_e2e_accuracy.isolation.child.subjob import run_subjob
 from pytest_e2e_accuracy.result import Attempt, Status, Triage
+from pytest_e2e_accuracy.supervision import Holding
 
 GIB = 2**30
 preloaded_by = None
@@ -33,7 +33,7 @@ def preload_for_inductor(on_cpu):
     pass
 
 
-def probe(host, case):
+def probe(supervision, case):
     forked = preloaded_by is not None
     if forked and case["builder"] == "crashes_forks":
         ctypes.string_at(0)
@@ -51,30 +51,30 @@ def probe(host, case):
     }
 
 
-def touch_card(host, case):
-    if Path(case["source"], f"dead-{host.card}").exists():
+def touch_card(supervision, case):
+    if Path(case["source"], f"dead-{supervision.card}").exists():
         raise RuntimeError("fell off the bus")
 
 
-def check(host, case):
+def check(supervision, case):
     case = Case.from_json(case)
-    host.enter_phase("build", "tiny")
+    supervision.enter_phase("build", "tiny")
     need = (12 if case.attention == "large" else 1) * GIB
-    cores = host.admit(0, need)
-    if host.card is not None:
-        host.reserve(need, need, Holding())
-    host.enter_phase("compiled", "tiny")
+    cores = supervision.admit(0, need)
+    if supervision.card is not None:
+        supervision.reserve(need, need, Holding())
+    supervision.enter_phase("compiled", "tiny")
     folder = Path(case.source)
     with (folder / f"{case.model}.runs").open("a") as runs:
         print(os.getpid(), file=runs)
-    status = globals()[case.model](folder, host) or Status.PASS
+    status = globals()[case.model](folder, supervision) or Status.PASS
     facts = {
         "pid": os.getpid(),
         "fork_server": preloaded_by,
-        "may_fork": host.may_fork,
+        "may_fork": supervision.may_fork,
         "cores": cores,
-        "card": host.card,
-        "card_memory": host.card_memory,
+        "card": supervision.card,
+        "card_memory": supervision.card_memory,
         "cwd": os.getcwd(),
         "temp": tempfile.gettempdir(),
         "kernels": os.environ["TORCHINDUCTOR_CACHE_DIR"],
@@ -84,17 +84,17 @@ def check(host, case):
     return Attempt(status, json.dumps(facts), phase="compiled", traceback=trace).to_json()
 
 
-def triage(host, case, attempt, budget):
-    host.evidence.joinpath("repro.py").write_text(attempt["status"])
+def triage(supervision, case, attempt, budget):
+    supervision.evidence.joinpath("repro.py").write_text(attempt["status"])
     endings = [
-        run_subjob(f"{__name__}:subjob", {"case": {**case, "model": model}}, host, timeout)
+        run_subjob(f"{__name__}:subjob", {"case": {**case, "model": model}}, supervision, timeout)
         for model, timeout in (("segfaults", 30), ("hangs", budget), ("passes", 30))
     ]
     return Triage(notes=[e.value["status"] if e.returned else e.cause for e in endings]).to_json()
 
 
-def subjob(host, case):
-    return check(host, case)
+def subjob(supervision, case):
+    return check(supervision, case)
 
 
 def wait_until(condition, seconds=60):
@@ -109,45 +109,45 @@ def pids_of(folder, model):
     return [int(pid) for pid in path.read_text().split()] if path.exists() else []
 
 
-def passes(folder, host):
+def passes(folder, supervision):
     print("all is wéll")
     tempfile.mkstemp()
 
 
-def is_wrong(folder, host):
+def is_wrong(folder, supervision):
     print("to stdout")
     print("to stderr", file=sys.stderr)
-    host.evidence.joinpath("output_code.py").write_text("kernel")
+    supervision.evidence.joinpath("output_code.py").write_text("kernel")
     return Status.FAIL_ACCURACY
 
 
-def segfaults(folder, host):
+def segfaults(folder, supervision):
     print("last words")
     ctypes.string_at(0)
 
 
-def is_killed(folder, host):
+def is_killed(folder, supervision):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def exits(folder, host):
+def exits(folder, supervision):
     sys.exit(0)
 
 
-def exits_hard(folder, host):
+def exits_hard(folder, supervision):
     os._exit(0)
 
 
-def raises(folder, host):
+def raises(folder, supervision):
     raise KeyError("a bug of ours")
 
 
-def hangs(folder, host):
+def hangs(folder, supervision):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(600)
 
 
-def floods(folder, host):
+def floods(folder, supervision):
     print("first line")
     for _ in range(256):
         os.write(1, b"x" * (2**20 - 1) + b"\n")
@@ -155,17 +155,17 @@ def floods(folder, host):
     return Status.FAIL_TO_RUN
 
 
-def leaves_grandchildren(folder, host):
+def leaves_grandchildren(folder, supervision):
     sleepers = [subprocess.Popen(["sleep", "600"], start_new_session=new) for new in (False, True)]
     (folder / "grandchildren.runs").write_text(" ".join(str(each.pid) for each in sleepers))
 
 
-def hangs_with_grandchildren(folder, host):
-    leaves_grandchildren(folder, host)
-    hangs(folder, host)
+def hangs_with_grandchildren(folder, supervision):
+    leaves_grandchildren(folder, supervision)
+    hangs(folder, supervision)
 
 
-def waits_for_a_rank(folder, host):
+def waits_for_a_rank(folder, supervision):
     def stuck_rank():
         time.sleep(600)
 
@@ -176,59 +176,59 @@ def waits_for_a_rank(folder, host):
     os.wait()
 
 
-def leaves_grandchildren_once_and_waits(folder, host):
+def leaves_grandchildren_once_and_waits(folder, supervision):
     if not pids_of(folder, "grandchildren"):
-        leaves_grandchildren(folder, host)
-    waits(folder, host)
+        leaves_grandchildren(folder, supervision)
+    waits(folder, supervision)
 
 
-def waits(folder, host):
+def waits(folder, supervision):
     wait_until((folder / "go").exists)
 
 
-def waits_then_is_wrong_once(folder, host):
-    waits(folder, host)
+def waits_then_is_wrong_once(folder, supervision):
+    waits(folder, supervision)
     return Status.FAIL_ACCURACY if len(pids_of(folder, "waits_then_is_wrong_once")) == 1 else None
 
 
-def waits_then_breaks_once(folder, host):
-    waits(folder, host)
+def waits_then_breaks_once(folder, supervision):
+    waits(folder, supervision)
     return Status.FAIL_TO_RUN if len(pids_of(folder, "waits_then_breaks_once")) == 1 else None
 
 
-def runs_out_of_memory(folder, host):
+def runs_out_of_memory(folder, supervision):
     return Status.OOM
 
 
-def runs_out_of_memory_once(folder, host):
+def runs_out_of_memory_once(folder, supervision):
     (folder / "go").touch()
     return Status.OOM if len(pids_of(folder, "runs_out_of_memory_once")) == 1 else None
 
 
-def kills_its_card(folder, host):
-    (folder / f"dead-{host.card}").touch()
+def kills_its_card(folder, supervision):
+    (folder / f"dead-{supervision.card}").touch()
     return Status.FAIL_TO_RUN
 
 
-def waits_then_needs_its_card(folder, host):
-    waits(folder, host)
-    return Status.EAGER_FAIL_TO_RUN if (folder / f"dead-{host.card}").exists() else None
+def waits_then_needs_its_card(folder, supervision):
+    waits(folder, supervision)
+    return Status.EAGER_FAIL_TO_RUN if (folder / f"dead-{supervision.card}").exists() else None
 
 
-def kills_its_parent(folder, host):
+def kills_its_parent(folder, supervision):
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(600)
 
 
-def dies_while_writing_a_kernel(folder, host):
+def dies_while_writing_a_kernel(folder, supervision):
     kernel = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernel.so")
     kernel.parent.mkdir(parents=True, exist_ok=True)
     kernel.write_text("half")
     subprocess.Popen(["sleep", "600"])
-    is_killed(folder, host)
+    is_killed(folder, supervision)
 
 
-def waits_then_loads_a_kernel(folder, host):
-    waits(folder, host)
+def waits_then_loads_a_kernel(folder, supervision):
+    waits(folder, supervision)
     damaged = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernel.so").exists()
     return Status.FAIL_TO_RUN if damaged else None

@@ -2,11 +2,11 @@
 
 import pytest
 
-from pytest_e2e_accuracy.host import CONTEXT, GIB, Holding
 from pytest_e2e_accuracy.isolation.scheduling.admission import Admission
 from pytest_e2e_accuracy.isolation.scheduling.idle import IdleClock
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket, Wait
+from pytest_e2e_accuracy.supervision import CONTEXT, GIB, Holding
 
 
 def admitted(admission, count, cards, card_gib=1, host_gib=1):

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from pytest_e2e_accuracy.isolation import cgroups, limits
+from pytest_e2e_accuracy.isolation.system import cgroups, limits
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/job\n",

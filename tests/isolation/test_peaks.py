@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.host import GIB
 from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, recorded_peaks
 from pytest_e2e_accuracy.result import Attempt, Finding, Outcome, Result, Stage, Status, Verdict
+from pytest_e2e_accuracy.supervision import GIB
 
 BERT = Case("mine", "Bert", device="cuda")
 RAN = Attempt(

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.host import GIB
-from pytest_e2e_accuracy.isolation import attempts
+from pytest_e2e_accuracy.isolation.client import second_tries
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
-from pytest_e2e_accuracy.isolation.kernel_cache import KernelCache
-from pytest_e2e_accuracy.isolation.limits import usable_cores
-from pytest_e2e_accuracy.isolation.scratch import Scratch
+from pytest_e2e_accuracy.isolation.supervisor.kernel_cache import KernelCache
+from pytest_e2e_accuracy.isolation.system.limits import usable_cores
+from pytest_e2e_accuracy.isolation.system.scratch import Scratch
 from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.supervision import GIB
 
-FIRST_TRY = attempts.Retry("")
+FIRST_TRY = second_tries.Retry("")
 
 
 def test_waiting_for_memory_does_not_count_against_the_time_limit(bench):
@@ -132,11 +132,11 @@ def test_the_shared_cache_does_not_grow_without_end(tmp_path):
 
 def test_the_kernels_kill_for_memory_is_an_oom_and_is_tried_again_alone():
     around = Circumstances(card=0, shared_machine=True, kernel_killed_for_memory=True)
-    attempt = attempts.attempt_of(Case("s", "m"), Ending(signal=9, phase="eager"), around)
+    attempt = second_tries.attempt_of(Case("s", "m"), Ending(signal=9, phase="eager"), around)
     assert attempt.status is Status.OOM
-    retry = attempts.next_try(FIRST_TRY, attempt, around)
+    retry = second_tries.next_try(FIRST_TRY, attempt, around)
     assert retry.alone == "machine"
-    assert attempts.next_try(retry, attempt, around) is None
+    assert second_tries.next_try(retry, attempt, around) is None
 
 
 @pytest.mark.parametrize(
@@ -150,4 +150,4 @@ def test_the_kernels_kill_for_memory_is_an_oom_and_is_tried_again_alone():
 )
 def test_a_cases_own_failure_is_not_tried_again(attempt):
     around = Circumstances(card=0, shared_card=True, shared_machine=True)
-    assert attempts.next_try(FIRST_TRY, attempt, around) is None
+    assert second_tries.next_try(FIRST_TRY, attempt, around) is None

@@ -11,16 +11,16 @@ import psutil
 import pytest
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.isolation.connection import RunStopped
-from pytest_e2e_accuracy.isolation.scratch import Scratch
+from pytest_e2e_accuracy.isolation.client.connection import RunStopped
+from pytest_e2e_accuracy.isolation.system.scratch import Scratch
 from pytest_e2e_accuracy.result import Status
 from tests.isolation.fake_jobs import wait_until
 
 CLIENT = """
 import pathlib, sys
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.isolation.limits import Limits
-from pytest_e2e_accuracy.isolation.machine import Machine
+from pytest_e2e_accuracy.isolation.system.limits import Limits
+from pytest_e2e_accuracy.isolation.client.machine import Machine
 
 run_id, folder, role = sys.argv[1:]
 jobs = "tests.isolation.fake_jobs"

@@ -12,8 +12,8 @@ import pytest
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.isolation.limits import Limits, usable_cores
-from pytest_e2e_accuracy.isolation.machine import Machine
+from pytest_e2e_accuracy.isolation.client.machine import Machine
+from pytest_e2e_accuracy.isolation.system.limits import Limits, usable_cores
 from pytest_e2e_accuracy.result import Status
 
 MODEL = """

@@ -6,15 +6,17 @@ import pytest
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
-from pytest_e2e_accuracy.plugin import artifacts, exit_code, values
-from pytest_e2e_accuracy.plugin.briefing import place_suite, suite_files
-from pytest_e2e_accuracy.plugin.options import Settings
-from pytest_e2e_accuracy.plugin.progress import time_left
-from pytest_e2e_accuracy.plugin.reruns import Reruns
-from pytest_e2e_accuracy.plugin.scheduler import OneAtATime
-from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Run, Status
+from pytest_e2e_accuracy.plugin.controller import exit_code
+from pytest_e2e_accuracy.plugin.controller.progress import time_left
+from pytest_e2e_accuracy.plugin.options import values
+from pytest_e2e_accuracy.plugin.options.table import Settings
+from pytest_e2e_accuracy.plugin.worker import artifacts
+from pytest_e2e_accuracy.plugin.worker.reruns import Reruns
+from pytest_e2e_accuracy.plugin.xdist.briefing import place_suite, suite_files
+from pytest_e2e_accuracy.plugin.xdist.scheduler import OneAtATime
+from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
 from pytest_e2e_accuracy.selection.expectations import Expectation
-from pytest_e2e_accuracy.selection.rules import Expect, Rule
+from pytest_e2e_accuracy.selection.rules.rule import Expect, Rule
 
 SECONDS = {"short": 1, "long": 9, "longest": 20, "middle": 5}
 
@@ -100,9 +102,9 @@ def test_exit_codes_for_two_selected_cases(bisect, status, statuses, code):
         Result(case, (Attempt(Status(name)),), Outcome.PASSED)
         for case, name in zip(cases, statuses, strict=False)
     ]
-    run = Run(tuple(results), selected=tuple(case.id for case in cases))
-    plan = SimpleNamespace(settings=Settings(bisect=bisect), is_red=lambda result: False)
-    assert exit_code.decide(status, run, plan, fail_on_flaky=False)[0] == code
+    run = RunResults(tuple(results), selected=tuple(case.id for case in cases))
+    spec = SimpleNamespace(settings=Settings(bisect=bisect), is_red=lambda result: False)
+    assert exit_code.decide(status, run, spec, fail_on_flaky=False)[0] == code
 
 
 @pytest.mark.parametrize(("size", "again"), [("shallow", True), ("full", False)])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.plugin.options import Settings
+from pytest_e2e_accuracy.plugin.options.table import Settings
 from tests.plugin.project import GOOD, Project
 
 REPOSITORY = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.isolation.attempts import attempt_of
+from pytest_e2e_accuracy.isolation.client.second_tries import attempt_of
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
 from pytest_e2e_accuracy.result import Outcome, Result
 from tests.plugin.project import GOOD, OUTPUTS, TRAINING, WRONG, Project, finish, is_alive, wait_for

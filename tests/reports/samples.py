@@ -1,7 +1,15 @@
 """Results to report on."""
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.result import Attempt, Finding, Outcome, Result, Run, Status, Verdict
+from pytest_e2e_accuracy.result import (
+    Attempt,
+    Finding,
+    Outcome,
+    Result,
+    RunResults,
+    Status,
+    Verdict,
+)
 
 HOSTILE = "</script><img src=x onerror=alert(1)> | `a` @b #1 [c](d) &amp;\x1b[2J\x00\n::error::e"
 ENVIRONMENT = {
@@ -55,4 +63,4 @@ def flaky(model, name="dense.bias.grad", **fields):
 
 def run(*results, lost=(), **fields):
     selected = (*(r.case.id for r in results), *lost)
-    return Run(results, **({"environment": ENVIRONMENT, "selected": selected} | fields))
+    return RunResults(results, **({"environment": ENVIRONMENT, "selected": selected} | fields))

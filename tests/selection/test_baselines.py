@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.selection.baseline_update import update_baseline
+from pytest_e2e_accuracy.selection.baselines.update import update_baseline
 from pytest_e2e_accuracy.selection.expectations import Expectation, Expectations
 from pytest_e2e_accuracy.selection.suites import Suite
 from tests.selection.samples import SUITE, attempt, case, result

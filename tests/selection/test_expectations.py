@@ -4,7 +4,7 @@ import pytest
 
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.expectations import Expectation, Expectations
-from pytest_e2e_accuracy.selection.rules import Expect, Rule
+from pytest_e2e_accuracy.selection.rules.rule import Expect, Rule
 from tests.selection.samples import SUITE, attempt, case
 
 PASS = Rule()

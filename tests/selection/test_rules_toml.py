@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.selection.expectations import Expectations
-from pytest_e2e_accuracy.selection.rules import Expect
-from pytest_e2e_accuracy.selection.rules_toml import read_toml_rules
+from pytest_e2e_accuracy.selection.rules.from_toml import read_toml_rules
+from pytest_e2e_accuracy.selection.rules.rule import Expect
 from pytest_e2e_accuracy.selection.suites import known_names, resolve_suite, shipped_suites
 from tests.selection.samples import attempt, case
 from tests.selection.saved_forms import damaged, letter_cases, saved, seeded, with_filler

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports.json_file import write_run
-from pytest_e2e_accuracy.result import Run
+from pytest_e2e_accuracy.result import RunResults
 from pytest_e2e_accuracy.selection.durations import Durations, load_durations, write_durations
 from pytest_e2e_accuracy.selection.shards import parse_shard, take_shard
 from tests.selection.samples import case, result
@@ -56,7 +56,7 @@ def test_without_a_record_training_takes_longer():
 @pytest.mark.parametrize("name", ["durations.csv", "results.json"])
 def test_estimates_come_from_the_most_alike_records(tmp_path, name):
     write_durations(tmp_path / "durations.csv", RESULTS)
-    write_run(tmp_path / "results.json", Run(tuple(RESULTS)))
+    write_run(tmp_path / "results.json", RunResults(tuple(RESULTS)))
     estimate = load_durations(tmp_path / name).estimate
     assert estimate(case("Slow", dtype="float16")) == pytest.approx(500)
     assert estimate(case("Slow", dtype="bfloat16")) == pytest.approx(400)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports.incumbent_csv import read_csvs
-from pytest_e2e_accuracy.selection.baselines import Baseline
-from pytest_e2e_accuracy.selection.cells import real_number, whole_number
+from pytest_e2e_accuracy.selection.baselines.lookup import Baseline
 from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.selection.lists import read_list
+from pytest_e2e_accuracy.selection.tables.cells import real_number, whole_number
 from tests.selection.samples import case
 from tests.selection.saved_forms import damaged, seeded, untidy_table
 

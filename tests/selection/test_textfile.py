@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.selection.rows import split_rows
+from pytest_e2e_accuracy.selection.tables.rows import split_rows
 from pytest_e2e_accuracy.textfile import MAX_BYTES, MAX_LINES, read_saved, read_text, replace_file
 from tests.selection.saved_forms import saved, seeded, untidy_table
 

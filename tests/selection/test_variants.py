@@ -4,7 +4,7 @@ import pytest
 
 from pytest_e2e_accuracy.case import MODES
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.selection.baseline_update import update_baseline
+from pytest_e2e_accuracy.selection.baselines.update import update_baseline
 from pytest_e2e_accuracy.selection.durations import Durations, load_durations, write_durations
 from pytest_e2e_accuracy.selection.expectations import Expectations
 from pytest_e2e_accuracy.selection.matrix import expand

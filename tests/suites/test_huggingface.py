@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.entry import check_case
-from pytest_e2e_accuracy.host import Host
+from pytest_e2e_accuracy.checker.attempt import check_case
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
 from pytest_e2e_accuracy.suites import huggingface
 from pytest_e2e_accuracy.suites.huggingface.catalog import find
 from pytest_e2e_accuracy.suites.huggingface.shrink import shrink
 from pytest_e2e_accuracy.suites.workload import UnavailableModelError, UnknownModelError
+from pytest_e2e_accuracy.supervision import Supervision
 
 GONE = "Speech2Text2ForCausalLM"
 LISTED = [name for name in model_names(resolve_suite("huggingface")) if name != GONE]
@@ -188,13 +188,15 @@ def test_a_typo_is_told_from_a_model_that_transformers_lacks():
 
 
 def test_a_mixture_of_experts_gets_a_verdict_in_one_graph():
-    attempt = check_case(case("openai/gpt-oss-20b", backend="aot_eager"), Host())
+    attempt = check_case(case("openai/gpt-oss-20b", backend="aot_eager"), Supervision())
     assert attempt.status is Status.PASS, attempt.message
     assert attempt.compilation["graphs"] == 1
     assert "model.layers.0.mlp.router.weight.grad" in {finding.key for finding in attempt.findings}
 
 
 def test_a_model_whose_label_checks_depend_on_data_is_exported_without_labels():
-    attempt = check_case(case("Wav2Vec2BertForCTC", mode="inference", variant="export"), Host())
+    attempt = check_case(
+        case("Wav2Vec2BertForCTC", mode="inference", variant="export"), Supervision()
+    )
     assert attempt.status is Status.PASS, attempt.message
     assert [finding.key for finding in attempt.findings] == ["logits"]

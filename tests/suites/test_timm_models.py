@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.entry import check_case
+from pytest_e2e_accuracy.checker.attempt import check_case
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.host import Host
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
 from pytest_e2e_accuracy.suites import timm_models
 from pytest_e2e_accuracy.suites.workload import UnknownModelError
+from pytest_e2e_accuracy.supervision import Supervision
 
 HAS_TIMM = importlib.util.find_spec("timm") is not None
 needs_timm = pytest.mark.skipif(not HAS_TIMM, reason="timm is not installed")
@@ -69,6 +69,6 @@ def test_batch_norm_and_stochastic_depth_raise_no_alarm():
     training = case("test_efficientnet", backend="aot_eager")
     rates = [getattr(m, "drop_prob", 0) for m in timm_models.build(training).module.modules()]
     assert max(rates) > 0
-    attempt = check_case(training, Host())
+    attempt = check_case(training, Supervision())
     assert attempt.status is Status.PASS, attempt.message
     assert "bn1.running_var" in {finding.key for finding in attempt.findings}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_e2e_accuracy.isolation.limits import Limits
-from pytest_e2e_accuracy.isolation.machine import Machine
+from pytest_e2e_accuracy.isolation.client.machine import Machine
+from pytest_e2e_accuracy.isolation.system.limits import Limits
 from tests.triage.cases import case_of
 from tests.triage.faults.backends import COUNTER
 

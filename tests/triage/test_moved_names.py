@@ -7,11 +7,11 @@ import pytest
 import torch._inductor.compile_fx  # noqa: F401  Before any name is taken from it.
 
 import pytest_e2e_accuracy.triage
-from pytest_e2e_accuracy.host import Host
 from pytest_e2e_accuracy.result import Attempt
+from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.triage import switches
+from pytest_e2e_accuracy.triage.experiment import run_experiment
 from pytest_e2e_accuracy.triage.journal import Journal
-from pytest_e2e_accuracy.triage.probe import probe
 from tests.triage.cases import case_of
 
 FAULTS = "tests.triage.faults"
@@ -52,8 +52,11 @@ def test_a_hunt_finds_the_rest_and_says_what_it_lacked(triage):
         ),
     ],
 )
-def test_a_probe_that_lacks_a_name_shows_nothing(monkeypatch, tmp_path, name, trial):
+def test_an_experiment_that_lacks_a_name_shows_nothing(monkeypatch, tmp_path, name, trial):
     monkeypatch.delattr(f"torch._inductor.{name}")
     case = case_of("silu", backend="eager").to_json()
-    assert Attempt.from_json(probe(Host(), case, trial, str(tmp_path), 1)).status == "inconclusive"
+    assert (
+        Attempt.from_json(run_experiment(Supervision(), case, trial, str(tmp_path), 1)).status
+        == "inconclusive"
+    )
     assert name.rpartition(".")[2] in Journal(tmp_path).last("moved")

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from pytest_e2e_accuracy.host import Host
 from pytest_e2e_accuracy.reports.json_file import read_run
+from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.triage import switches
+from pytest_e2e_accuracy.triage.experiment import Trial, run_experiment
 from pytest_e2e_accuracy.triage.journal import Journal
-from pytest_e2e_accuracy.triage.probe import Trial, probe
 
 
 @pytest.fixture
 def run_probe(tmp_path_factory):
     def run(case, trial):
         folder = tmp_path_factory.mktemp("probe")
-        attempt = probe(Host(), case.to_json(), asdict(trial), str(folder), call=1)
+        attempt = run_experiment(Supervision(), case.to_json(), asdict(trial), str(folder), call=1)
         return attempt["status"], Journal(folder)
 
     return run

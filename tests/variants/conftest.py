@@ -1,1 +1,1 @@
-from tests.check.conftest import _seeded_on_one_thread  # noqa: F401
+from tests.checker.conftest import _seeded_on_one_thread  # noqa: F401

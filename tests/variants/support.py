@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from tests.check.support import check
+from tests.checker.support import check
 
 
 class Block(nn.Module):

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.procedure import procedure_of
+from pytest_e2e_accuracy.checker.procedure import procedure_of
 from pytest_e2e_accuracy.variants import VARIANTS, obstacle
-from tests.check.support import Model, check, finding, plain
+from tests.checker.support import Model, check, finding, plain
 from tests.variants.support import Stack, only_fails_under, planting, replacing, sequences
 
 aten = torch.ops.aten

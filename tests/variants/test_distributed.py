@@ -6,7 +6,7 @@ import random
 import psutil
 import pytest
 
-from tests.check.support import check
+from tests.checker.support import check
 from tests.plugin.project import Project, is_alive
 from tests.variants.support import Stack, sequences
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from tests.check.support import Model, check, finding, plain
+from tests.checker.support import Model, check, finding, plain
 from tests.variants.support import only_fails_under, sequences
 
 

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.entry import check_case
-from pytest_e2e_accuracy.host import Host
-from tests.check import support
+from pytest_e2e_accuracy.checker.attempt import check_case
+from pytest_e2e_accuracy.supervision import Supervision
+from tests.checker import support
 from tests.variants.support import planting, replacing
 
 
 def run(model, variant="generate", backend="eager"):
     builder = "pytest_e2e_accuracy.suites.huggingface"
     case = Case("huggingface", model, "float32", "inference", variant, builder=builder)
-    return check_case(Case(**{**vars(case), "device": "cpu", "backend": backend}), Host())
+    return check_case(Case(**{**vars(case), "device": "cpu", "backend": backend}), Supervision())
 
 
 @pytest.mark.parametrize("model", ["LlamaForCausalLM", "BartForConditionalGeneration"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._inductor import select_algorithm
 
-from tests.check.support import Model, check
+from tests.checker.support import Model, check
 from tests.variants.support import Stack, sequences
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.check.entry import check_module
-from tests.check.support import Model, plain
+from pytest_e2e_accuracy.checker.attempt import check_module
+from tests.checker.support import Model, plain
 from tests.variants.support import Stack, sequences
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from pytest_e2e_accuracy.host import Holding
 from pytest_e2e_accuracy.isolation.scheduling.card import Card
 from pytest_e2e_accuracy.isolation.scheduling.queue import Queue
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket, Wait
+from pytest_e2e_accuracy.supervision import Holding
 
 HOST_SHARE = 0.95
 

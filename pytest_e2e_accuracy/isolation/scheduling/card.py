@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_e2e_accuracy.host import CONTEXT, USABLE_SHARE, Grant, Holding
 from pytest_e2e_accuracy.isolation.scheduling.queue import Queue
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket
+from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE, Grant, Holding
 
 _LEAST_SHARE_FOR_TURNS = 0.3
 _NEXT_TO_NOTHING = 128 * 2**20

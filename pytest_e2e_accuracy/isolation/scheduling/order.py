@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.host import CONTEXT, USABLE_SHARE
 from pytest_e2e_accuracy.isolation.scheduling.admission import HOST_SHARE
 from pytest_e2e_accuracy.isolation.scheduling.card import has_room
 from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, interpreter_bytes
+from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE
 
 _MARGIN = 1.1
 

@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any
 
 from pytest_e2e_accuracy.case import DTYPES, SIZES, Case
-from pytest_e2e_accuracy.host import GIB
 from pytest_e2e_accuracy.result import Attempt, Result, Status
 from pytest_e2e_accuracy.shipped import SHIPPED
+from pytest_e2e_accuracy.supervision import GIB
 
 SHIPPED_PEAKS = SHIPPED / "peaks.csv"
 CASE_COLUMNS = ("builder", "model", "dtype", "mode", "size")
@@ -58,7 +58,7 @@ class Peaks:
             self._recorded[_key(case, attempt.size)] = peaks_of(attempt)
 
     def of(self, case: Case) -> dict[str, Any]:
-        """For `Host.measured`: by size, this case's own peaks, or else those in another dtype."""
+        """For `Supervision.measured`: by size, this case's own peaks, or else those in another dtype."""
         found: dict[str, Any] = {}
         for size in SIZES:
             for dtype in (case.dtype, *DTYPES):

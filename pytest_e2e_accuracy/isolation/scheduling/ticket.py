@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from pytest_e2e_accuracy.host import Grant
+from pytest_e2e_accuracy.supervision import Grant
 
 Alone = Literal["", "card", "machine"]
 

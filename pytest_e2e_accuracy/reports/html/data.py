@@ -11,7 +11,7 @@ from typing import Any
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.reports import environments, phrases
 from pytest_e2e_accuracy.reports.overview import overview
-from pytest_e2e_accuracy.result import Attempt, Result, Run, Status, Verdict
+from pytest_e2e_accuracy.result import Attempt, Result, RunResults, Status, Verdict
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Row:
     """With the id that was selected."""
 
 
-def heat_map_rows(run: Run) -> list[Row]:
+def heat_map_rows(run: RunResults) -> list[Row]:
     rows: dict[tuple[str, str, str], Row] = defaultdict(Row)
     for result in run.results:
         rows[result.case.suite, result.case.model, result.case.variant].results.append(result)
@@ -33,7 +33,7 @@ def heat_map_rows(run: Run) -> list[Row]:
     return [rows[key] for key in sorted(rows, key=lambda key: [part.casefold() for part in key])]
 
 
-def index(run: Run, rows: Sequence[Row]) -> dict[str, Any]:
+def index(run: RunResults, rows: Sequence[Row]) -> dict[str, Any]:
     machines = environments.machines(run)
     machine_of = {id_: number for number, (_, ids) in enumerate(machines) for id_ in ids}
     cells = []

@@ -14,13 +14,13 @@ from string import Template
 from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.html.data import details, heat_map_rows, index
 from pytest_e2e_accuracy.reports.text import summary
-from pytest_e2e_accuracy.result import Run
+from pytest_e2e_accuracy.result import RunResults
 from pytest_e2e_accuracy.textfile import replace_file
 
 _SCRIPTS = ("elements.js", "plot.js", "detail.js", "heat_map.js", "main.js")
 
 
-def write_html(path: Path, run: Run) -> None:
+def write_html(path: Path, run: RunResults) -> None:
     """A model's keys are packed apart from the rest, and unpacked only when it is opened."""
     rows = heat_map_rows(run)
     packs = [_pack("index", index(run, rows))]

@@ -10,7 +10,7 @@ import transformers
 from pytest_e2e_accuracy.errors import did_you_mean
 from pytest_e2e_accuracy.suites.huggingface import configs, hub
 from pytest_e2e_accuracy.suites.huggingface.tables import Values, row, size_of, table
-from pytest_e2e_accuracy.suites.shipped import shipped_names
+from pytest_e2e_accuracy.suites.listed import shipped_names
 from pytest_e2e_accuracy.suites.workload import UnavailableModelError, UnknownModelError
 
 DEFAULT_LENGTH = 128

@@ -13,16 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.check.subject import Subject
-from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.torch_compat import inductor, operators
+from pytest_e2e_accuracy.torch_compat.inductor_ir import (
+    BufferReader,
+    Buffers,
+    Content,
+    watch_copies,
+)
 from pytest_e2e_accuracy.triage.journal import Journal
-from pytest_e2e_accuracy.triage.kernels import script
+from pytest_e2e_accuracy.triage.kernels import standalone
 from pytest_e2e_accuracy.triage.kernels.blame import Blame, Fault
-from pytest_e2e_accuracy.triage.kernels.buffers import BufferReader, Buffers, Content, watch_copies
 from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
 from pytest_e2e_accuracy.triage.kernels.interpreter import is_the_models
 from pytest_e2e_accuracy.triage.kernels.recording import Call, Recording, snapshot
-from pytest_e2e_accuracy.triage.kernels.replay import Replay, Sighting
+from pytest_e2e_accuracy.triage.kernels.replay import BufferValue, Replay
 from pytest_e2e_accuracy.triage.model_map import ModelMap
 
 _MOST_SCRIPTS = 4
@@ -48,9 +53,9 @@ class Audit:
         def on_copy(lowering: Any, source: Any, copy: Any) -> None:
             self._readers[lowering].add_copy(source, copy)
 
-        torch_internals.require_tensor_tools()
+        operators.require_tensor_tools()
         with (
-            torch_internals.watch_generated_modules(self._instrument, on_node),
+            inductor.watch_generated_modules(self._instrument, on_node),
             watch_copies(on_copy),
         ):
             yield
@@ -68,7 +73,7 @@ class Audit:
         def on_launch(call: Call | None) -> None:
             fault = call and blame.of_call(call, "stopped")
             if call and fault and self.keep_each_launch:
-                fault.script = script.write(self.journal.folder / "launch", call)
+                fault.script = standalone.write(self.journal.folder / "launch", call)
             self.journal.add("launch", fault and asdict(fault))
 
         recording, run = Recording(module, code, buffers.versions, on_launch), module.call
@@ -76,11 +81,11 @@ class Audit:
         def audited(arguments: list[Any]) -> Any:
             if not self.is_wanted():
                 return run(arguments)
-            with torch_internals.unobserved():
+            with operators.unobserved():
                 inputs = _on_host(arguments)
             recording.start()
             outputs = run(arguments)
-            with torch_internals.unobserved(), torch.no_grad():
+            with operators.unobserved(), torch.no_grad():
                 self._judge(graph, blame, inputs, recording.stop(), _on_host(list(outputs)))
             return outputs
 
@@ -95,25 +100,25 @@ class Audit:
         outputs: list[Any],
     ) -> None:
         device = self.subject.device
-        sightings = list(_sightings(blame.buffers, calls))
-        sightings += _unseen_outputs(graph, blame.buffers, outputs, sightings)
+        observations = list(_buffer_values(blame.buffers, calls))
+        observations += _unseen_outputs(graph, blame.buffers, outputs, observations)
         # The replay's noise must not move the generators that the next graph draws from.
         cards = [] if device.type == "cpu" else [device]
         with (
             torch.random.fork_rng(cards, device_type=device.type if cards else "cuda"),
             torch.autocast(device.type, enabled=False),
         ):
-            Replay(graph, self.subject.reference_device).judge(inputs, sightings)
-        for fault, call, sighting in blame.faults(graph, calls, sightings):
+            Replay(graph, self.subject.reference_device).judge(inputs, observations)
+        for fault, call, observed in blame.faults(graph, calls, observations):
             if call is not None and self._deserves_a_script(fault):
                 self._scripts += 1
                 folder = self.journal.folder / f"kernel-{self._scripts}"
-                fault.script = script.write(folder, call, sighting)
+                fault.script = standalone.write(folder, call, observed)
             self.journal.add("fault", asdict(fault))
-        judged = {s.call for s in sightings if s.excess is not None and s.call is not None}
+        judged = {s.call for s in observations if s.excess is not None and s.call is not None}
         self.journal.add("audited", [len(judged), len(calls)])
         for number, call in enumerate(calls):
-            excesses = {s.buffer: s.excess for s in sightings if s.call == number}
+            excesses = {s.buffer: s.excess for s in observations if s.call == number}
             verdicts = (
                 f"{name} {'not judged' if excesses.get(name) is None else f'{excesses[name]:.2g}'}"
                 for name in (call.buffers[position] for position in call.after)
@@ -132,7 +137,7 @@ def _on_host(values: list[Any]) -> list[Any]:
     return [snapshot(value) if isinstance(value, Tensor) else value for value in values]
 
 
-def _sightings(buffers: Buffers, calls: Sequence[Call]) -> Iterator[Sighting]:
+def _buffer_values(buffers: Buffers, calls: Sequence[Call]) -> Iterator[BufferValue]:
     writes = Counter(call.buffers[position] for call in calls for position in call.after)
     written: Counter[str] = Counter()
     seen = set(writes)
@@ -141,7 +146,7 @@ def _sightings(buffers: Buffers, calls: Sequence[Call]) -> Iterator[Sighting]:
             if name not in seen and name in buffers.contents:
                 seen.add(name)
                 content = buffers.contents[name]
-                yield Sighting(name, content, value, trusted=_is_side_result(content.node))
+                yield BufferValue(name, content, value, trusted=_is_side_result(content.node))
         for position, value in call.after.items():
             name = call.buffers[position]
             written[name] += 1
@@ -149,19 +154,19 @@ def _sightings(buffers: Buffers, calls: Sequence[Call]) -> Iterator[Sighting]:
             # One C++ kernel can make several versions, and then only the last can be placed.
             can_be_placed = writes[name] in (written[name], len(versions))
             if can_be_placed and (version := versions[written[name] - writes[name] - 1]):
-                yield Sighting(name, version, value, call=number)
+                yield BufferValue(name, version, value, call=number)
 
 
 def _unseen_outputs(
-    graph: fx.GraphModule, buffers: Buffers, outputs: list[Any], sightings: list[Sighting]
-) -> Iterator[Sighting]:
-    seen = {sighting.buffer for sighting in sightings} | set(buffers.versions)
+    graph: fx.GraphModule, buffers: Buffers, outputs: list[Any], observations: list[BufferValue]
+) -> Iterator[BufferValue]:
+    seen = {observed.buffer for observed in observations} | set(buffers.versions)
     nodes = graph.graph.output_node().args[0]
     assert isinstance(nodes, list | tuple)
     for node, name, value in zip(nodes, buffers.outputs, outputs, strict=False):
         is_new = name in buffers.reads and name not in seen
         if name and is_new and isinstance(node, fx.Node) and isinstance(value, Tensor):
-            yield Sighting(name, Content(node, node), value, trusted=_is_side_result(node))
+            yield BufferValue(name, Content(node, node), value, trusted=_is_side_result(node))
 
 
 def _is_side_result(node: fx.Node) -> bool:

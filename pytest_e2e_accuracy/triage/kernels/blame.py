@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from pytest_e2e_accuracy.triage import torch_internals
-from pytest_e2e_accuracy.triage.kernels.buffers import Buffers
+from pytest_e2e_accuracy.torch_compat import dynamo
+from pytest_e2e_accuracy.torch_compat.inductor_ir import Buffers
 from pytest_e2e_accuracy.triage.kernels.recording import Call
-from pytest_e2e_accuracy.triage.kernels.replay import Sighting
+from pytest_e2e_accuracy.triage.kernels.replay import BufferValue
 from pytest_e2e_accuracy.triage.model_map import ModelMap
 
 BLATANT = 10.0
@@ -52,11 +52,11 @@ class Blame:
     direction: str
 
     def faults(
-        self, graph: fx.GraphModule, calls: Sequence[Call], sightings: Sequence[Sighting]
-    ) -> Iterator[tuple[Fault, Call | None, Sighting | None]]:
+        self, graph: fx.GraphModule, calls: Sequence[Call], observations: Sequence[BufferValue]
+    ) -> Iterator[tuple[Fault, Call | None, BufferValue | None]]:
         """The first of each call, in the order of running, with what a script would need."""
         order = {node: number for number, node in enumerate(graph.graph.nodes)}
-        found: dict[int, tuple[Fault, Call | None, Sighting | None]] = {}
+        found: dict[int, tuple[Fault, Call | None, BufferValue | None]] = {}
         for number, call in enumerate(calls):
             if call.overran:
                 found[number] = self.of_call(call, "overran"), call, None
@@ -64,24 +64,24 @@ class Blame:
         for number, call in enumerate(calls):
             for position in call.after:
                 writers[call.buffers[position]].add(number)
-        judged = [sighting for sighting in sightings if sighting.excess is not None]
-        wrong = [sighting for sighting in judged if sighting.expected is not None]
+        judged = [observed for observed in observations if observed.excess is not None]
+        wrong = [observed for observed in judged if observed.expected is not None]
         # A blatant fault must not hide behind a close call in the same kernel.
         wrong.sort(key=lambda s: ((s.excess or 0) < BLATANT, order[s.content.after]))
-        for sighting in wrong:
-            numbers = self._writers_behind(sighting, judged, writers)
+        for observed in wrong:
+            numbers = self._writers_behind(observed, judged, writers)
             if (place := max(numbers, default=len(calls))) in found:
                 continue
             fault = Fault("wrong", self.direction)
             if len(numbers) == 1:
                 fault = self.of_call(calls[place], "wrong")
-            fault.buffer, fault.excess = sighting.buffer, sighting.excess or 0.0
+            fault.buffer, fault.excess = observed.buffer, observed.excess or 0.0
             fault.candidates = [calls[number].kernel.name for number in sorted(numbers)]
             self._suspect(
-                fault, _cone(sighting.content.after, {s.content.after for s in sightings})
+                fault, _cone(observed.content.after, {s.content.after for s in observations})
             )
-            is_direct = numbers == {sighting.call}
-            found[place] = fault, calls[place] if is_direct else None, sighting
+            is_direct = numbers == {observed.call}
+            found[place] = fault, calls[place] if is_direct else None, observed
         return (found[place] for place in sorted(found))
 
     def of_call(self, call: Call, symptom: str) -> Fault:
@@ -91,7 +91,7 @@ class Blame:
         fault = Fault(symptom, self.direction, buffer=next(iter(call.overran), ""))
         fault.kernel, fault.language, fault.source = kernel.name, kernel.language, kernel.source
         nodes = self._origins(outputs, set(call.buffers))
-        fault.operators = sorted({torch_internals.source_operator(node) for node in nodes})
+        fault.operators = sorted({dynamo.source_operator(node) for node in nodes})
         self._suspect(fault, self._origins(call.overran, set(call.buffers)) or nodes)
         return fault
 
@@ -107,10 +107,10 @@ class Blame:
         return sorted((node for node in nodes if node.op == "call_function"), reverse=True)
 
     def _writers_behind(
-        self, wrong: Sighting, judged: Sequence[Sighting], writers: dict[str, set[int]]
+        self, wrong: BufferValue, judged: Sequence[BufferValue], writers: dict[str, set[int]]
     ) -> set[int]:
         """The calls between the wrong value and the nearest values that were judged."""
-        settled = {sighting.buffer for sighting in judged}
+        settled = {observed.buffer for observed in judged}
         cleared = {s.call for s in judged if s.buffer == wrong.buffer and s is not wrong}
         last = math.inf if wrong.call is None else wrong.call
         numbers = {n for n in writers[wrong.buffer] if n <= last and n not in cleared}

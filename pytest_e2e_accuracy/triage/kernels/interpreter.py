@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.check.torch_internals import (
+from pytest_e2e_accuracy.torch_compat import inductor, operators
+from pytest_e2e_accuracy.torch_compat.inductor import (
     compile_with_inductor,
     inductor_random,
     is_inductor_draw,
 )
-from pytest_e2e_accuracy.triage import torch_internals
 
 
 def interpret_instead() -> AbstractContextManager[None]:
@@ -23,8 +23,8 @@ def interpret_instead() -> AbstractContextManager[None]:
         if is_the_models(graph):
             module.call = lambda inputs: _SameDraws(graph).boxed_run(inputs)
 
-    torch_internals.require_tensor_tools()
-    return torch_internals.watch_generated_modules(replace_call)
+    operators.require_tensor_tools()
+    return inductor.watch_generated_modules(replace_call)
 
 
 def is_the_models(graph: fx.GraphModule) -> bool:
@@ -42,7 +42,7 @@ class _SameDraws(fx.Interpreter):
             return torch.randint(-(2**63), 2**63 - 1, [args[0]], device=args[1])
         if is_inductor_draw(node):
             size, seed, distribution = args[:3]
-            with torch_internals.unobserved():
+            with operators.unobserved():
                 return _draw(tuple(size), distribution, seed.device)(seed)[0]
         if _is_cast_of_a_draw(node) and all(map(_is_mask, node.users)):
             return args[0]  # A kernel does not round what it never stores.

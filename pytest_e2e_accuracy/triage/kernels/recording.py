@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.torch_compat import operators
 from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode, Kernel, Parameter
 
 GUARD_BYTES = 1 << 16
@@ -73,7 +73,7 @@ class Recording:
         if self.calls is None or buffers is None:
             run(*args, **kwargs)
             return
-        with torch_internals.unobserved():
+        with operators.unobserved():
             call = self._begin(kernel, buffers, args)
             self._on_launch(call)
             run(*args, **kwargs)
@@ -132,7 +132,7 @@ def _span(shape: Any, strides: Any) -> int:
 def _allocate_with_guard(device: str, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
     """Known bytes follow the tensor, so that a stray write is seen and harms nothing."""
     used = _span(shape, strides) * dtype.itemsize
-    with torch_internals.unobserved():
+    with operators.unobserved():
         memory = torch.empty(used + GUARD_BYTES, dtype=torch.uint8, device=device)
         memory[used:] = GUARD_BYTE
         storage = memory.untyped_storage()

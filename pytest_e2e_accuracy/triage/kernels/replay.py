@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.check.torch_internals import example_size, is_mutating
-from pytest_e2e_accuracy.triage import bounds, torch_internals
-from pytest_e2e_accuracy.triage.kernels.buffers import Content
+from pytest_e2e_accuracy.torch_compat import operators
+from pytest_e2e_accuracy.torch_compat.dynamo import example_size
+from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
+from pytest_e2e_accuracy.torch_compat.operators import is_mutating
+from pytest_e2e_accuracy.triage import bounds
 from pytest_e2e_accuracy.triage.kernels.recording import with_same_strides
 
 _NOISY_RUNS = 2
@@ -21,7 +23,7 @@ _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass(eq=False)
-class Sighting:
+class BufferValue:
     """What a buffer really held."""
 
     buffer: str
@@ -50,14 +52,14 @@ class Replay:
         self._values: dict[fx.Node, list[Any] | None] = {}
         self._inputs: dict[fx.Node, Any] = {}
 
-    def judge(self, inputs: Sequence[Any], sightings: Sequence[Sighting]) -> None:
+    def judge(self, inputs: Sequence[Any], observations: Sequence[BufferValue]) -> None:
         nodes = list(self._graph.graph.nodes)
         self._inputs = dict(
             zip(self._graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
         )
         due = defaultdict(list)
-        for sighting in sightings:
-            due[sighting.content.after].append(sighting)
+        for observed in observations:
+            due[observed.content.after].append(observed)
         last_use = {}
         for node in nodes:
             for used in (node, *node.all_input_nodes, *(s.content.node for s in due[node])):
@@ -68,8 +70,8 @@ class Replay:
         for node in nodes:
             if node.op not in ("placeholder", "output"):
                 self._values[node] = self._evaluate(node)
-            for sighting in due[node]:
-                self._compare(sighting)
+            for observed in due[node]:
+                self._compare(observed)
             for used in done_with[node]:
                 self._values.pop(used, None)
 
@@ -86,7 +88,7 @@ class Replay:
 
         def run(number: int, convert: Callable[[Any], Any] = lambda value: value) -> Any:
             arguments = fx.map_arg((node.args, node.kwargs), lambda used: known[used][number])
-            args, kwargs = torch_internals.map_leaves(convert, arguments)
+            args, kwargs = operators.map_leaves(convert, arguments)
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
         try:
@@ -103,25 +105,25 @@ class Replay:
             exact = noisy[0] if node.target is torch.ops.aten.view.dtype else run(0, self._widen)
         except (RuntimeError, TypeError, ValueError, AssertionError):
             exact = noisy[0]  # Not every operator exists in float64.
-        return [torch_internals.map_leaves(self._widen, exact), *noisy]
+        return [operators.map_leaves(self._widen, exact), *noisy]
 
-    def _compare(self, sighting: Sighting) -> None:
-        node, seen = sighting.content.node, sighting.value
+    def _compare(self, observed: BufferValue) -> None:
+        node, seen = observed.content.node, observed.value
         example = node.meta.get("val")
         if not isinstance(example, Tensor):
             return
-        if sighting.content.partial_sums:
+        if observed.content.partial_sums:
             seen = seen.double().sum(-1).to(example.dtype)
         values = self._value(node)
         shape = values[0].shape if values else torch.Size(example_size(example.shape))
         if seen.numel() != shape.numel() or seen.dtype != example.dtype:
             return
-        if values and self._value(sighting.content.after) and not sighting.trusted:
+        if values and self._value(observed.content.after) and not observed.trusted:
             reference, *samples = (value.reshape(seen.shape) for value in values)
             if expected := bounds.expectation(reference, samples):
-                sighting.excess = bounds.excess(seen, expected)
-                if sighting.excess > 1:
-                    sighting.expected = bounds.with_margin(expected, sighting.excess)
+                observed.excess = bounds.excess(seen, expected)
+                if observed.excess > 1:
+                    observed.expected = bounds.with_margin(expected, observed.excess)
         real = self._spread(seen.reshape(shape), node)
         if values and 0 not in values[1].stride():  # In place, for the sake of its views.
             for value, replacement in zip(values, real, strict=True):

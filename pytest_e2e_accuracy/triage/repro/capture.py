@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.check.dropout_sites import plan_dropout
-from pytest_e2e_accuracy.check.subject import Subject
-from pytest_e2e_accuracy.check.tensors import named_tensors
-from pytest_e2e_accuracy.check.torch_internals import inductor_settings
-from pytest_e2e_accuracy.triage import torch_internals
+from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.checker.model.tensors import named_tensors
+from pytest_e2e_accuracy.checker.randomness.dropout_sites import plan_dropout
+from pytest_e2e_accuracy.torch_compat import operators
+from pytest_e2e_accuracy.torch_compat.configs import inductor_settings
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.model_map import ModelMap
 from pytest_e2e_accuracy.triage.repro.listing import held_tensors, make_listing
@@ -24,7 +24,7 @@ from pytest_e2e_accuracy.triage.repro.listing import held_tensors, make_listing
 class Capture:
     def __init__(self, subject: Subject, model: ModelMap, journal: Journal, calls: int) -> None:
         self._subject, self._model, self._journal, self._calls = subject, model, journal, calls
-        torch_internals.require_tensor_tools()
+        operators.require_tensor_tools()
         self._defaults = inductor_settings()
         self._graphs = 0
 
@@ -90,7 +90,7 @@ class Capture:
     def _tolerating(self, what: str) -> Iterator[None]:
         """The run must go on to show its own failure, and another kind of script may do."""
         try:
-            with torch_internals.unobserved():
+            with operators.unobserved():
                 yield
         except Exception as error:
             self._journal.add("unsaved", f"{what}: {type(error).__name__}: {error}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.triage.lab import Lab
-from pytest_e2e_accuracy.triage.repro import jobs, script, template
+from pytest_e2e_accuracy.triage.repro import script, template, trying
 from pytest_e2e_accuracy.triage.symptoms import signature
 
 
@@ -60,7 +60,7 @@ def _shows_failure(lab: Lab, code: int, output: str) -> bool:
 
 
 def _run(lab: Lab, path: Path) -> tuple[int, str]:
-    ending = lab.job(jobs.run_afresh, {"memory": lab.memory, "path": str(path)})
+    ending = lab.job(trying.run_afresh, {"memory": lab.memory, "path": str(path)})
     code, output = (ending.value["code"], ending.value["output"]) if ending.returned else (1, "")
     last = output.strip().rpartition("\n")[2]
     print(f"[{lab.elapsed:4.0f} s] python {path.name}: exit {code} {last[:300]}")

@@ -14,7 +14,7 @@ from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.kernels.blame import Fault
 from pytest_e2e_accuracy.triage.lab import Lab, OutOfTimeError
 from pytest_e2e_accuracy.triage.model_map import common_ancestor, is_within
-from pytest_e2e_accuracy.triage.repro import jobs, script, template
+from pytest_e2e_accuracy.triage.repro import script, template, trying
 from pytest_e2e_accuracy.triage.repro.listing import Listing
 from pytest_e2e_accuracy.triage.stages import Stage
 from pytest_e2e_accuracy.triage.symptoms import signature
@@ -131,11 +131,11 @@ class ReproSearch:
         arguments = {"graph": {**graph, "files": files}, "lines": [start, stop]}
         label = f"lines {start} to {stop} of {graph['name']}"
         path = self._try(
-            jobs.try_lines, script.with_imports(bare, self.user_modules), arguments, label
+            trying.try_lines, script.with_imports(bare, self.user_modules), arguments, label
         )
         if path is None:
             return None
-        final = path.with_name(jobs.FINAL_GRAPHS)
+        final = path.with_name(trying.FINAL_GRAPHS)
         if final.exists():
             function += "\n\n\n# The same after Inductor's passes:\n\n" + final.read_text("utf-8")
         module = common_ancestor(
@@ -158,7 +158,7 @@ class ReproSearch:
         bare = script.for_model(source, case.seed, model["dtype"], gradients, conditions)
         text = script.with_imports(bare, self.user_modules, folders)
         arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
-        path = self._try(jobs.try_model, text, arguments, "the model's source")
+        path = self._try(trying.try_model, text, arguments, "the model's source")
         return Candidate(path, script.with_imports(bare, self._backend_module)) if path else None
 
     def _conditions(self, draws: bool) -> script.Conditions:

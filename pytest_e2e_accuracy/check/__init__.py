@@ -1,1 +1,0 @@
-"""Runs a model eagerly, compiled and in float64, and judges the difference."""

@@ -1,0 +1,1 @@
+"""The check itself: a plan, its runs, and one comparison."""

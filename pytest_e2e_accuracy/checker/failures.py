@@ -1,0 +1,64 @@
+"""Turns an exception into a status that says whose fault it is."""
+
+from __future__ import annotations
+
+import traceback
+from pathlib import Path
+
+from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
+from pytest_e2e_accuracy.checker.hardware.sizing import DoesNotFitError
+from pytest_e2e_accuracy.checker.randomness.tape import ReplayError
+from pytest_e2e_accuracy.checker.reference.runs import NoReferenceError
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.suites.workload import UnavailableModelError, UnknownModelError
+from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
+
+_PACKAGE = str(Path(__file__).parents[1])
+_STATUS_OF_PHASE = {
+    "build": Status.MODEL_FAIL_TO_LOAD,
+    "eager": Status.EAGER_FAIL_TO_RUN,
+    "compiled": Status.FAIL_TO_RUN,
+    "reference": Status.INCONCLUSIVE,
+}
+
+
+class FailedElsewhereError(Exception):
+    """In another process, which has already put it into words."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt.message)
+        self.attempt = attempt
+
+
+def failed_attempt(error: BaseException, phase: str) -> Attempt:
+    if isinstance(error, FailedElsewhereError):
+        return error.attempt
+    if isinstance(error, MovedApiError):
+        return Attempt(Status.INCONCLUSIVE, str(error), phase=phase)
+    if isinstance(error, UnavailableModelError):
+        return Attempt(Status.SKIPPED, str(error))
+    if isinstance(error, DoesNotFitError):
+        return Attempt(Status.OOM, str(error))
+    if isinstance(error, UnknownModelError | InputError):
+        return Attempt(Status.MODEL_FAIL_TO_LOAD, str(error), phase=phase)
+    if isinstance(error, ReplayError):
+        message = f"the runs could not be given the same random numbers: {error}"
+        return Attempt(Status.INCONCLUSIVE, message, phase=phase)
+    lead = ""
+    if isinstance(error, NoReferenceError) and error.__cause__ is not None:
+        lead, error = "the model does not run in float64: ", error.__cause__
+    status = Status.OOM if is_out_of_memory(error) else _STATUS_OF_PHASE[phase]
+    message = f"{lead}{type(error).__name__}: {error}".strip()
+    return Attempt(status, message, traceback=_foreign_traceback(error), phase=phase)
+
+
+def _foreign_traceback(error: BaseException) -> str:
+    """Without our own frames, unless they are all there is."""
+    summary = traceback.TracebackException.from_exception(error)
+    part: traceback.TracebackException | None = summary
+    while part is not None:
+        foreign = [frame for frame in part.stack if not frame.filename.startswith(_PACKAGE)]
+        part.stack = traceback.StackSummary.from_list(foreign) if foreign else part.stack
+        part = part.__cause__ or part.__context__
+    return "".join(summary.format())

@@ -1,0 +1,93 @@
+"""torch's caching allocator on one card, as far as its back end tells and obeys."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from contextlib import suppress
+
+import torch
+
+from pytest_e2e_accuracy.checker.hardware import devices
+from pytest_e2e_accuracy.checker.hardware.thread_stacks import ThreadStacks
+from pytest_e2e_accuracy.supervision import Holding, Supervision
+from pytest_e2e_accuracy.torch_compat import operators
+
+_FEW_BYTES = 32 * 2**20
+_FRAGMENTATION = 1.25
+# Libraries that allocate for themselves raise plain RuntimeErrors.
+_OUT_OF_MEMORY_TEXTS = (
+    "out of memory",
+    "can't allocate memory",
+    "_ALLOC_FAILED",
+    "OUT_OF_DEVICE_MEMORY",
+    "OUT_OF_HOST_MEMORY",
+    "OUT_OF_RESOURCES",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(t in str(error) for t in _OUT_OF_MEMORY_TEXTS)
+
+
+def allocator_of(device: torch.device, supervision: Supervision) -> Allocator | None:
+    if device == devices.CPU:
+        return None
+    shared = supervision.card_memory if supervision.card is not None else None
+    return Allocator(device, ThreadStacks.if_worth_it(device, shared) if shared else None)
+
+
+class Allocator:
+    def __init__(self, device: torch.device, stacks: ThreadStacks | None = None) -> None:
+        self._device = device
+        self._stacks = stacks
+        self.overhead = stacks.size if stacks else 0
+        """What a turn takes outside the allocator."""
+
+    def open(self, limit: int) -> None:
+        """For a turn."""
+        devices.claim_card(self._device, None, limit)
+        if self._stacks:
+            self._stacks.restore()
+
+    def close(self, limit: int) -> None:
+        """A compiler still runs a few small kernels."""
+        devices.claim_card(self._device, None, limit)
+        if self._stacks:
+            self._stacks.give_back()
+
+    def collect_garbage(self) -> None:
+        """For when nothing should be left. A collection takes a second after a compilation."""
+        if self._figures()["allocated_bytes.all.current"] > _FEW_BYTES:
+            gc.collect()
+
+    def trim(self) -> None:
+        """Hand freed memory back to the driver."""
+        with suppress(RuntimeError):
+            operators.drop_workspaces(self._device)
+            torch.accelerator.empty_cache()
+
+    def holding(self) -> Holding:
+        kept = self._figures()["reserved_bytes.all.current"]
+        try:
+            return Holding(kept, *torch.accelerator.get_memory_info(self._device))
+        except RuntimeError:
+            return Holding(kept)
+
+    def peak(self) -> int:
+        """The most that was needed since `reset_peak`. A cache fills whatever it is allowed."""
+        figures = self._figures()
+        needed = int(figures["allocated_bytes.all.peak"] * _FRAGMENTATION)
+        return min(figures["reserved_bytes.all.peak"], needed)
+
+    def reset_peak(self) -> None:
+        with suppress(RuntimeError):
+            torch.accelerator.reset_peak_memory_stats(self._device)
+
+    def _figures(self) -> Counter[str]:
+        try:
+            return Counter(torch.accelerator.memory_stats(self._device))
+        except RuntimeError:  # Not every back end keeps them.
+            return Counter()

@@ -1,0 +1,156 @@
+"""Estimates a case's memory, and chooses the size and reference device that fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
+from pytest_e2e_accuracy.suites.workload import Footprint
+from pytest_e2e_accuracy.supervision import CONTEXT, GIB, USABLE_SHARE, Supervision
+
+_WORKSPACE = GIB // 4
+_FRAGMENTATION = 1.15
+_MARGIN_ON_A_MEASUREMENT = 1.08
+_UNKNOWN_MODEL = Footprint(parameters=10**8, activations=10**8)
+"""A first guess. Once the model is built and has run, it is known."""
+
+
+class DoesNotFitError(Exception):
+    """Not even with the machine to itself."""
+
+
+@dataclass(frozen=True)
+class Sizing:
+    size: str
+    reference_device: torch.device
+    needs: Mapping[str, int]
+    """The bytes on the `host`, the most on the `card`, and what each stage adds there."""
+    note: str = ""
+    can_shrink: bool = False
+
+
+def size_case(
+    case: Case,
+    footprint: Callable[[Case], Footprint] | None,
+    device: torch.device,
+    reference_device: torch.device,
+    supervision: Supervision,
+) -> Sizing:
+    """`footprint` is None for a suite whose models come in one size. `host` has the memories."""
+    if footprint is None:
+        guess = {**estimate(case, _UNKNOWN_MODEL, device, reference_device), "host": 0, "card": 0}
+        measured = supervision.measured.get("full", {})
+        peaks = measured["peaks"] if measured.get("dtype") == case.dtype else {}
+        return Sizing("full", reference_device, guess | _with_margin(peaks))
+    if case.size != "auto":
+        choices = [(case.size, reference_device)]
+    elif device == CPU:
+        choices = [("full" if case.pretrained else "tiny", reference_device)]
+    else:
+        choices = [("full", reference_device), ("shallow", reference_device)]
+        may_move = case.reference_device == "auto" and reference_device != CPU
+        choices += [("shallow", CPU)] * may_move
+        choices += [] if case.pretrained else [("tiny", reference_device)]
+    first_shortfall, ran_out = "", supervision.sizes_too_large
+    for number, (size, reference) in enumerate(choices, 1):
+        sized = replace(case, size=size)
+        measured = supervision.measured.get(size) if reference == device else None
+        needs = _corrected(sized, footprint(sized), device, reference, measured)
+        shortfall = _shortfall(size, needs, supervision)
+        if shortfall is None and ran_out:
+            shortfall, ran_out = f"at size {size} it ran out of memory", ran_out - 1
+        if shortfall is None:
+            moved = ", with the reference on the CPU" if reference != reference_device else ""
+            note = f"Ran {size}{moved}: {first_shortfall}." if first_shortfall else ""
+            return Sizing(size, reference, needs, note, can_shrink=number < len(choices))
+        first_shortfall = first_shortfall or shortfall
+    raise DoesNotFitError(shortfall)
+
+
+def estimate(
+    case: Case, footprint: Footprint, device: torch.device, reference_device: torch.device
+) -> dict[str, int]:
+    precision = PRECISIONS[case.dtype]
+    parameters, activations = footprint.parameters, footprint.activations
+    largest = footprint.largest_weight
+    weights = parameters * precision.storage.itemsize
+    gradients = weights * case.training
+    casts = parameters * 2 if precision.autocast else 0
+    # Under autocast, some activations stay in float32.
+    saved = activations * (precision.compute.itemsize + precision.storage.itemsize) // 2
+    # Backward frees the activations as it makes the gradients. A tied weight gets two, and a sum.
+    step = casts + max(saved, gradients + saved // 3)
+    step += 2 * largest * precision.storage.itemsize * case.training
+    wide_step = 8 * max(activations, parameters * case.training + activations // 3)
+    wide_step += 8 * largest * (2 if case.training else 1)
+    results = gradients + saved // 8
+    wide_results = 8 * (parameters * case.training + activations // 8)
+    # The weights, and both calls' results.
+    kept_on_host = weights + 2 * results
+    on_card = {
+        "build": 4 * (parameters + 2 * largest),
+        "eager": weights + step,
+        "compiled": weights + step,
+        "replay": weights + step,
+        "reference": weights + wide_step,
+        "comparison": step,
+        # Each operator is redone in a wider dtype, with several temporaries.
+        "second_look": step * 3 // 2 + 16 * largest,
+    }
+    needs = {stage: int(size * _FRAGMENTATION) + _WORKSPACE for stage, size in on_card.items()}
+    if device == CPU:
+        return {**needs, "host": kept_on_host + max(4 * parameters, weights + results + wide_step)}
+    if reference_device == CPU:  # The weights leave the card meanwhile.
+        del needs["reference"], needs["comparison"]
+        needs["second_look"] += weights
+        return {**needs, "card": max(needs.values()), "host": kept_on_host + wide_step}
+    both_runs = int((weights + wide_results + step) * _FRAGMENTATION) + _WORKSPACE
+    return {**needs, "card": max(both_runs, *needs.values()), "host": kept_on_host}
+
+
+def footprint_of(module: torch.nn.Module, case: Case, eager_peak: int) -> Footprint:
+    """Of a model that has run. Whatever its weights and gradients do not explain is activations."""
+    sizes = [parameter.numel() for parameter in module.parameters()]
+    precision = PRECISIONS[case.dtype]
+    rest = eager_peak - sum(sizes) * precision.storage.itemsize * (1 + case.training)
+    return Footprint(sum(sizes), max(rest, 0) // precision.compute.itemsize, max(sizes, default=0))
+
+
+def _corrected(
+    case: Case,
+    footprint: Footprint,
+    device: torch.device,
+    reference_device: torch.device,
+    measured: Mapping[str, Any] | None,
+) -> dict[str, int]:
+    """A peak that was measured in another dtype is scaled as the estimates are."""
+    needs = estimate(case, footprint, device, reference_device)
+    if measured:
+        then = estimate(replace(case, dtype=measured["dtype"]), footprint, device, reference_device)
+        peaks = {k: peak * needs[k] / then[k] for k, peak in measured["peaks"].items() if k in then}
+        needs |= _with_margin(peaks)
+    return needs
+
+
+def _with_margin(peaks: Mapping[str, float]) -> dict[str, int]:
+    return {k: int(peak * _MARGIN_ON_A_MEASUREMENT) + _WORKSPACE // 2 for k, peak in peaks.items()}
+
+
+def _shortfall(size: str, needs: Mapping[str, int], supervision: Supervision) -> str | None:
+    card = (needs["card"] + CONTEXT) / USABLE_SHARE if "card" in needs else 0
+    for place, needed, present in (
+        ("card", card, supervision.card_memory),
+        ("host", needs["host"], supervision.host_memory),
+    ):
+        if present is not None and needed > present:
+            return (
+                f"at size {size} it needs about {needed / GIB:.1f} GiB on the {place},"
+                f" which has {present / GIB:.1f}"
+            )
+    return None

@@ -1,0 +1,1 @@
+"""The model and its calls, and private copies of both."""

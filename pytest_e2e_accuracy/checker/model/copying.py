@@ -1,0 +1,138 @@
+"""Private copies of a model and its inputs, on a device and in a dtype."""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pytest_e2e_accuracy.checker.model.tensors import named_tensors
+
+T = TypeVar("T")
+Memo = dict[int, Any]
+
+
+def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    """A copy that keeps the strides and the dynamic marks, which both decide what is compiled."""
+    if dtype == torch.float64 and tensor.is_complex():
+        dtype = torch.complex128
+    elif dtype is None or not tensor.is_floating_point():
+        dtype = tensor.dtype
+    source = tensor.detach()
+    if source.layout == torch.strided and not source.is_contiguous() and not _overlaps(source):
+        result = torch.empty_strided(source.shape, source.stride(), dtype=dtype, device=device)
+        result.copy_(source)
+    else:
+        # Converting on the card is far quicker, and one call to `to` would do it on the CPU.
+        on_card = source if device.type == "cpu" else source.to(device)
+        stays = on_card is source and source.device.type == device.type
+        result = on_card.to(dtype, copy=stays).to(device)
+    return _with_marks(result, tensor)
+
+
+def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype) -> T:
+    """Inputs that share memory, with each other or by expansion, do so in the copy too."""
+    groups: dict[tuple[int, torch.dtype] | int, dict[int, Tensor]] = defaultdict(dict)
+    for _, tensor in named_tensors(inputs):
+        has_memory = tensor.layout == torch.strided and tensor.numel() and not tensor.is_nested
+        place = (tensor.untyped_storage().data_ptr(), tensor.dtype) if has_memory else id(tensor)
+        groups[place][id(tensor)] = tensor
+    memo: Memo = {}
+    for place, group in groups.items():
+        first = next(iter(group.values()))
+        if isinstance(place, int) or (len(group) == 1 and not _overlaps(first)):
+            memo[id(first)] = convert(first, device, dtype)
+            continue
+        length = first.untyped_storage().nbytes() // first.itemsize
+        whole = convert(first.detach().as_strided((length,), (1,), 0), device, dtype)
+        for key, tensor in group.items():
+            view = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            memo[key] = _with_marks(view.detach(), tensor)
+    return copy.deepcopy(inputs, memo)
+
+
+def copy_module(
+    module: nn.Module, device: torch.device, dtype: torch.dtype, given: Memo | None = None
+) -> nn.Module:
+    """As `deepcopy(module).to(device, dtype)`, without ever holding a third copy.
+
+    `given` has the data, or the new parameters themselves, by the `id` of some parameters.
+    """
+    tensors: Memo = {}
+    for parameter in module.parameters():
+        new = (given or {}).get(id(parameter))
+        if not isinstance(new, nn.Parameter):
+            data = convert(parameter, device, dtype) if new is None else new
+            new = nn.Parameter(data, parameter.requires_grad)
+        vars(new).update(vars(parameter))
+        tensors[id(parameter)] = new
+    for buffer in module.buffers():
+        tensors[id(buffer)] = convert(buffer, device, dtype)
+    # A tensor held as a plain attribute keeps its dtype under `to`, but must follow the device.
+    attribute_dtype = dtype if dtype == torch.float64 else None
+    for submodule in module.modules():
+        for _, tensor in named_tensors(vars(submodule)):
+            if id(tensor) not in tensors:
+                tensors[id(tensor)] = convert(tensor, device, attribute_dtype)
+    try:
+        result = copy.deepcopy(module, memo := dict(tensors))
+    except TypeError:
+        result = copy.deepcopy(module, memo := tensors | _uncopyable(module, tensors))
+    for submodule in result.modules():
+        # `Module.compile()` would make the eager runs compiled ones, of the original weights.
+        vars(submodule).pop("_compiled_call_impl", None)
+        _rebind_closures(vars(submodule), memo)
+    return result
+
+
+def _uncopyable(module: nn.Module, tensors: Memo) -> Memo:
+    """Attributes such as a lock, a file or an imported module, which the copies then share."""
+    shared = {}
+    known = tensors | {id(submodule): submodule for submodule in module.modules()}
+    for submodule in module.modules():
+        for value in vars(submodule).values():
+            try:
+                copy.deepcopy(value, dict(known))
+            except TypeError:
+                shared[id(value)] = value
+    return shared
+
+
+def _rebind_closures(holder: Any, memo: Memo, depth: int = 1) -> None:
+    """`deepcopy` leaves a lambda or a hook that uses `self` bound to the original model."""
+    for name, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(value, dict | list) and depth:
+            _rebind_closures(value, memo, depth - 1)
+        elif isinstance(value, types.FunctionType) and value.__closure__:
+            cells = tuple(_rebound(cell, memo) for cell in value.__closure__)
+            if any(new is not old for new, old in zip(cells, value.__closure__, strict=True)):
+                function = holder[name] = types.FunctionType(
+                    value.__code__, value.__globals__, value.__name__, value.__defaults__, cells
+                )
+                function.__kwdefaults__ = value.__kwdefaults__
+                vars(function).update(vars(value))
+
+
+def _rebound(cell: types.CellType, memo: Memo) -> types.CellType:
+    with suppress(ValueError, KeyError):  # An empty cell, or one that holds nothing of the model.
+        return types.CellType(memo[id(cell.cell_contents)])
+    return cell
+
+
+def _with_marks(result: Tensor, original: Tensor) -> Tensor:
+    vars(result).update({k: v for k, v in vars(original).items() if k.startswith("_dynamo")})
+    return result
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,208 @@
+"""One call of a model, forward and backward, and everything that can be observed of it."""
+
+from __future__ import annotations
+
+import math
+import random
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from pytest_e2e_accuracy.checker.model.copying import convert, copy_inputs
+from pytest_e2e_accuracy.checker.model.precision import Precision
+from pytest_e2e_accuracy.checker.model.tensors import (
+    fingerprints,
+    map_tensors,
+    named_tensors,
+    named_values,
+)
+from pytest_e2e_accuracy.checker.reference.widened import Widened
+from pytest_e2e_accuracy.suites.workload import Inputs
+
+_MANY = 2**20
+
+
+class Observed(NamedTuple):
+    kind: str
+    value: Tensor
+
+
+Observation = dict[str, Observed]
+
+
+@dataclass
+class Step:
+    """A set of inputs, and all else that must be equal in each run of them."""
+
+    inputs: Inputs
+    training: bool
+    seed: int
+    input_gradients: bool = True
+    gradient_scale: float = 1.0
+    _signs: dict[tuple[str, torch.Size], Tensor] = field(default_factory=dict, repr=False)
+
+    def reseeded(self, seed: int) -> Step:
+        return replace(self, seed=seed, _signs={})
+
+    def cotangent(self, key: str, output: Tensor) -> Tensor:
+        """Dense, so that every element counts; small whole numbers times a power of two."""
+        if output.numel() == 1:
+            return torch.full_like(output, self.gradient_scale)
+        if (key, output.shape) not in self._signs:
+            seed = zlib.crc32(f"{self.seed}{key}".encode())
+            self._signs[key, output.shape] = _eighths(output.shape, seed).mul_(2).sub_(7)
+        scale = self.gradient_scale * 2.0 ** -round(math.log2(max(output.numel(), 1)) / 2 + 2)
+        return self._signs[key, output.shape].to(output.device).to(output.dtype).mul_(scale)
+
+
+def _eighths(shape: torch.Size, seed: int) -> Tensor:
+    """Whole numbers below 8. Drawn one at a time, a language model's logits would take seconds."""
+    generator, count = torch.Generator().manual_seed(seed), shape.numel()
+    if count < _MANY:
+        return torch.randint(8, shape, generator=generator, dtype=torch.int8)
+    words = torch.empty(-(-count // 8), dtype=torch.int64).random_(generator=generator)
+    return words.view(torch.int8)[:count].view(shape).bitwise_and_(7)
+
+
+@dataclass
+class Instance:
+    """A private copy of the model, on a device and in a precision."""
+
+    module: nn.Module
+    device: torch.device
+    precision: Precision
+    forward: Callable[..., Any] | None = None
+    """Stands in for `module`, as its compiled form does."""
+    _initial_fingerprints: dict[str, int] | None = field(default=None, init=False)
+
+    def note_weights(self) -> None:
+        """Call this once they are in place. Those that then change become keys."""
+        if self._initial_fingerprints is None:
+            self._initial_fingerprints = _fingerprints(self.module)
+
+    def run(
+        self,
+        step: Step,
+        around_forward: AbstractContextManager[Any] | None = None,
+    ) -> Observation:
+        """The result's tensors are the live ones: copy them before the next call."""
+        self.module.train(step.training)
+        self.module.zero_grad(set_to_none=True)
+        _cut_history(self.module)
+        leaves = copy_inputs(step.inputs, self.device, self.precision.storage)
+        for _, leaf in named_tensors(leaves) if step.training and step.input_gradients else ():
+            leaf.requires_grad_(leaf.is_floating_point())
+        seed_everything(step.seed)
+        with torch.set_grad_enabled(step.training):
+            # A model may change an input in place, which autograd forbids for a leaf.
+            inputs = map_tensors(_attached_copy, leaves)
+            with self.precision.autocasting(self.device), around_forward or nullcontext():
+                returned = call_with(self.module if self.forward is None else self.forward, inputs)
+            outputs = named_outputs(returned)
+            roots = {key: output for key, output in outputs.items() if output.requires_grad}
+            if step.training and roots:
+                cotangents = [step.cotangent(key, output) for key, output in roots.items()]
+                torch.autograd.backward(list(roots.values()), cotangents)
+        observation: Observation = {}
+        for key, kind, tensor in self._observables(step, outputs, leaves, inputs):
+            unique = f"{kind}:{key}" if key in observation else key
+            observation[unique] = Observed(kind, _dense(tensor.detach()))
+        return observation
+
+    def _observables(
+        self, step: Step, outputs: Mapping[str, Tensor], leaves: Inputs, inputs: Inputs
+    ) -> Iterator[tuple[str, str, Tensor]]:
+        kind_of = getattr(type(self.module), "kind_of_output", lambda key: "output")
+        for key, output in outputs.items():
+            yield key, kind_of(key), output
+        for key, leaf in (*named_tensors(leaves, "input"), *self.module.named_parameters()):
+            if leaf.grad is not None:
+                yield f"{key}.grad", "gradient", leaf.grad
+        for key, buffer in self.module.named_buffers():
+            yield key, "buffer", buffer
+        originals = dict(named_tensors(step.inputs, "input"))
+        for key, tensor in named_tensors(inputs, "input"):
+            if key not in originals or not unchanged(tensor, originals[key]):
+                yield key, "input", tensor
+        now, before = _fingerprints(self.module), self._initial_fingerprints or {}
+        for key, parameter in self.module.named_parameters():
+            if now.get(key) != before.get(key):
+                yield key, "parameter", parameter
+
+
+def on_host(observation: Observation) -> Observation:
+    return {k: Observed(kind, t.to("cpu", copy=True)) for k, (kind, t) in observation.items()}
+
+
+def _fingerprints(module: nn.Module) -> dict[str, int]:
+    weights = module.named_parameters()
+    return fingerprints({k: _dense(w.detach()) for k, w in weights if not isinstance(w, Widened)})
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+
+
+def unchanged(tensor: Tensor, original: Tensor) -> bool:
+    now, before = _dense(tensor.detach()), _dense(original.detach().to(tensor.device))
+    before = before.to(now.dtype)
+    if now.shape != before.shape:
+        return False
+    return torch.equal(now, before) or bool(((now == before) | now.isnan() & before.isnan()).all())
+
+
+def _cut_history(module: nn.Module) -> None:
+    """State that the last call computed must not lead backward into that call's freed graph."""
+    for submodule in module.modules():
+        for holder in (vars(submodule), vars(submodule)["_buffers"]):
+            for name, value in holder.items():
+                if isinstance(value, Tensor) and value.grad_fn is not None:
+                    holder[name] = value.detach()
+
+
+def _attached_copy(leaf: Tensor) -> Tensor:
+    if not leaf.requires_grad:
+        return leaf
+    return convert(leaf, leaf.device, None).copy_(leaf) if leaf.layout == torch.strided else leaf
+
+
+def call_with(model: Callable[..., Any], inputs: Inputs) -> Any:
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+def named_outputs(returned: object) -> dict[str, Tensor]:
+    has_names = isinstance(returned, Mapping) or not isinstance(returned, Tensor | list | tuple)
+    prefix = "" if has_names or hasattr(returned, "_fields") else "output"
+    return {
+        key or "output": value if isinstance(value, Tensor) else _number(value)
+        for key, value in named_values(returned, prefix)
+    }
+
+
+def _gathered(sharded: Any) -> Tensor:
+    """Every rank must ask at once. By way of the host, since gloo gathers little on a card."""
+    own, shards = sharded.to_local(), [None] * sharded.device_mesh.size()
+    torch.distributed.all_gather_object(shards, own.cpu().clone())
+    return torch.cat(shards, sharded.placements[0].dim).to(own.device)  # type: ignore[arg-type]
+
+
+def _number(value: bool | int | float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Widened):
+        return tensor.clone()
+    if hasattr(tensor, "device_mesh"):
+        return _gathered(tensor)
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -1,0 +1,1 @@
+"""Gives every run the compiled run's random numbers."""

@@ -1,0 +1,131 @@
+"""Records the random numbers that a run draws, also inside Inductor's kernels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import prod, sqrt
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_e2e_accuracy.checker.randomness.dropout_sites import VANISHING_RATE, Site
+from pytest_e2e_accuracy.checker.randomness.inductor_draws import Recipe, is_seed_request
+from pytest_e2e_accuracy.checker.randomness.tape import (
+    MASK_OPERATORS,
+    Draw,
+    MissingMaskError,
+    Reading,
+    ReplayError,
+    Shape,
+    Tape,
+    Watcher,
+    distribution_of,
+    is_vanishing,
+)
+
+# A draw is exactly zero, and so dropped at any rate, once in 2**31.
+_FEW_ENOUGH_TO_TRUST = 100_000
+
+
+@dataclass
+class _Stretch:
+    """What was drawn in one run of a graph, or between two."""
+
+    sites: Sequence[Site] = ()
+    recipes: Sequence[Recipe] = ()
+    seeds: dict[str, tuple[Tensor, torch.device]] = field(default_factory=dict)
+    """On the host: the memory of a CUDA graph may hold nothing of ours."""
+    draws: list[tuple[Shape, Draw]] = field(default_factory=list)
+
+
+class Recorder(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: set[str] = set()
+        """The random operators that ran."""
+        self._stretches = [_Stretch()]
+        self._hidden_mask = False
+        self._spoilt = False
+
+    @contextmanager
+    def inside_graph(self, sites: Sequence[Site], recipes: Sequence[Recipe]) -> Iterator[None]:
+        self._stretches.append(_Stretch(sites, recipes))
+        try:
+            yield
+        finally:
+            self._stretches.append(_Stretch())
+
+    def on_attention(self, rate: float) -> None:
+        if rate > VANISHING_RATE * 2:
+            self.operators.add("native_dropout")
+            self._hidden_mask = True
+
+    def on_draw(self, name: str, arguments: dict[str, Any], drawn: Tensor, result: Any) -> None:
+        stretch = self._stretches[-1]
+        self.operators.add(name)
+        if is_seed_request(name, arguments):
+            stretch.seeds[drawn.device.type] = (drawn.to("cpu", copy=True), drawn.device)
+        elif is_vanishing(name, arguments):
+            self._spoilt |= arguments["p"] == VANISHING_RATE and not drawn.all()
+        elif name in MASK_OPERATORS:
+            stretch.draws.append((tuple(drawn.shape), Draw(mask=drawn.bool().cpu().clone())))
+        else:
+            draw = Draw(values=drawn.cpu().clone(), distribution=distribution_of(name))
+            stretch.draws.append((tuple(drawn.shape), draw))
+
+    def tape(self, *, live: bool, reading: Reading = "keeps high") -> Tape:
+        if self._hidden_mask:
+            raise ReplayError("a fused attention kernel drew a dropout mask outside any graph")
+        tape = Tape(live=live, spoilt=self._spoilt)
+        for stretch in self._stretches:
+            pending: dict[Shape, list[Draw]] = defaultdict(list)
+            for shape, draw in (*self._regenerate(stretch, tape), *stretch.draws):
+                pending[shape].append(draw)
+            for site in stretch.sites if live else ():
+                mask = _take_mask(site, pending[site.shape], reading, tape) if site.live else None
+                tape.draws[site.shape].append(Draw(mask))
+            for shape, rest in pending.items():
+                tape.draws[shape].extend(rest)
+        return tape
+
+    @staticmethod
+    def _regenerate(stretch: _Stretch, tape: Tape) -> Iterator[tuple[Shape, Draw]]:
+        for recipe in sorted(stretch.recipes, key=lambda recipe: recipe.seed_index):
+            seeds = stretch.seeds.get(recipe.device_type)
+            if seeds is None:
+                continue
+            if recipe.threshold == VANISHING_RATE:
+                if prod(recipe.size) > _FEW_ENOUGH_TO_TRUST:
+                    tape.spoilt |= not recipe.regenerate(*seeds).all()
+            else:
+                drawn = recipe.regenerate(*seeds).cpu()
+                numbers = Draw(values=drawn, distribution=recipe.distribution)
+                yield recipe.shape, Draw(mask=drawn) if recipe.comparison else numbers
+
+
+def _take_mask(site: Site, draws: list[Draw], reading: Reading, tape: Tape) -> Tensor:
+    masks = [index for index, draw in enumerate(draws) if draw.mask is not None]
+    uniform = [index for index, draw in enumerate(draws) if draw.distribution == "rand"]
+    mask = None
+    if masks:
+        mask = draws.pop(masks[0]).mask
+    elif uniform and (values := draws.pop(uniform[0]).values) is not None:
+        tape.ambiguous = True
+        mask = values > site.rate if reading == "keeps high" else values < 1 - site.rate
+    elif reading != "draws nothing":
+        raise MissingMaskError(f"the mask of a dropout of shape {site.shape} was not found")
+    if mask is not None and _has_rate(mask, site.rate):
+        return mask
+    # What a right dropout might have drawn, so that a wrong one shows in the results.
+    return torch.rand(site.shape, generator=torch.Generator().manual_seed(0)) > site.rate
+
+
+def _has_rate(mask: Tensor, rate: float) -> bool:
+    count = mask.numel()
+    chance = 7 * sqrt(count * rate * (1 - rate)) + 3
+    rounding = count / 200  # Of a threshold in bfloat16.
+    return abs(int(mask.count_nonzero()) - count * (1 - rate)) <= chance + rounding

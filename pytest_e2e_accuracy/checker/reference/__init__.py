@@ -1,0 +1,1 @@
+"""The runs that a compiled call is judged against."""

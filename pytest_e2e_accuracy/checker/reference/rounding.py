@@ -1,0 +1,169 @@
+"""Runs a model with clean arithmetic and random rounding, to sample what rounding can do to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
+from pytest_e2e_accuracy.checker.model.precision import Precision
+from pytest_e2e_accuracy.torch_compat.operators import (
+    OperatorMode,
+    is_mutating,
+    map_arguments,
+    operator_name,
+    unfused_attention,
+)
+
+# The noise is this many times true rounding, so that a ReLU or a router that true rounding can flip
+# is flipped in some of a few samples.
+AMPLIFICATION = 2.5
+# Uniform noise of this reach, with the rounding that follows it, has that spread.
+_REACH_IN_EPS = 0.85
+
+
+@contextmanager
+def random_rounding(precision: Precision, seed: int) -> Iterator[None]:
+    # A fused attention kernel rounds inside, where no noise could be added.
+    with unfused_attention(), _RandomRounding(precision, seed):
+        yield
+
+
+class _RandomRounding(OperatorMode):
+    """Redoes each operator in the next wider dtype, and rounds the result with noise.
+
+    Only results in the case's compute dtype are touched, so what a model keeps in float32 stays
+    as accurate as it is. A result that needs no rounding gets no noise, which keeps masks,
+    copies and maxima exact.
+    """
+
+    def __init__(self, precision: Precision, seed: int) -> None:
+        super().__init__()
+        self._narrow = precision.compute
+        self._wide = torch.float64 if self._narrow == torch.float32 else torch.float32
+        self._reach = _REACH_IN_EPS * torch.finfo(self._narrow).eps
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not _computes(operator) or not any(isinstance(a, Tensor | list | tuple) for a in args):
+            return operator(*args, **kwargs)
+        if operator is torch.ops.aten._softmax_backward_data.default:
+            return self._softmax_backward(*args)
+        if self._narrow == torch.float32 and _truncates(operator, args, kwargs):
+            return operator(self._snapped(args[0]), **kwargs)
+        if is_mutating(operator):
+            precise = self._precisely(operator, args, kwargs)
+            result = operator(*args, **kwargs)
+        else:
+            result = operator(*args, **kwargs)
+            if not any(map(self._is_rounded, _as_list(result))):
+                return result
+            precise = self._precisely(operator, args, kwargs)
+        outputs = _as_list(result)
+        for output, exact in zip(outputs, precise or [None] * len(outputs), strict=True):
+            if self._is_rounded(output):
+                self._round_into(output, exact)
+        return result
+
+    def _softmax_backward(
+        self, gradient: Tensor, weights: Tensor, dim: int, input_dtype: torch.dtype
+    ) -> Tensor:
+        """Fused attention takes each row's sum from its rounded output, in the compute dtype.
+
+        That one error is shared by the whole row, and so does not average out. In deep layers,
+        whose keys are all alike, it is most of the error of the query's and key's gradients.
+        """
+        gradient, weights = gradient.to(self._wide), weights.to(self._wide)
+        row_sums = (gradient * weights).sum(dim, keepdim=True)
+        exact = (gradient - row_sums.addcmul(row_sums, self._noise(row_sums))).mul_(weights)
+        result = exact.to(input_dtype, copy=True)
+        if self._is_rounded(result):
+            self._round_into(result, exact)
+        return result
+
+    def _snapped(self, value: Tensor) -> Tensor:
+        """An index computed in floats, such as a position's bucket, often lands on a whole number.
+
+        Noise would tip it in every sample, and the bound would then allow any fault.
+        """
+        whole = value.round()
+        return torch.where((value - whole).abs() <= 16 * self._reach * whole.abs(), whole, value)
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+    def _noise(self, like: Tensor) -> Tensor:
+        generator = self._generator(like.device)
+        return torch.empty_like(like).uniform_(-self._reach, self._reach, generator=generator)
+
+    def _is_rounded(self, value: object) -> bool:
+        return (
+            isinstance(value, Tensor)
+            and value.dtype == self._narrow
+            and value.layout == torch.strided
+            and value.numel() > 0
+        )
+
+    def _precisely(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def widen(value: Any) -> Any:
+            # Always a copy: batch norm updates its statistics without saying so.
+            if isinstance(value, Tensor) and (value.is_floating_point() or is_mutating(operator)):
+                dtype = self._wide if value.dtype == self._narrow else value.dtype
+                return value.to(dtype, copy=True)
+            return self._wide if value is self._narrow else value
+
+        wide_args = map_arguments(widen, args)
+        wide_kwargs = dict(zip(kwargs, map_arguments(widen, kwargs.values()), strict=True))
+        try:
+            return _as_list(operator(*wide_args, **wide_kwargs))
+        except RuntimeError as error:  # Some kernels exist in few dtypes.
+            if is_out_of_memory(error):
+                raise
+            return None
+
+    def _round_into(self, output: Tensor, exact: Tensor | None) -> None:
+        if any(s == 0 and n > 1 for s, n in zip(output.stride(), output.shape, strict=True)):
+            return  # Expanded, so not writable.
+        value = output.to(self._wide) if exact is None else exact
+        noise = self._noise(value).mul_(value)
+        if self._narrow == torch.float32:
+            # Here running sums are no wider than results, so their error is rounding too.
+            generator = self._generator(value.device)
+            spread = torch.empty_like(value).normal_(0, AMPLIFICATION, generator=generator)
+            noise.addcmul_(spread, output - value)
+        noisy = noise.add_(value).to(self._narrow)
+        nearest = value.to(self._narrow)
+        keep = ~noisy.isfinite() if exact is None else ~noisy.isfinite() | (nearest == value)
+        output.copy_(torch.where(keep, nearest, noisy))
+
+
+@functools.cache
+def _computes(operator: Any) -> bool:
+    """False for operators that only allocate, alias or draw."""
+    name = operator_name(operator)
+    return not (
+        operator.is_view
+        or torch.Tag.inplace_view in operator.tags
+        or name in ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
+        or "empty" in name
+        or torch.Tag.nondeterministic_seeded in operator.tags
+    )
+
+
+def _truncates(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    to_integer = kwargs.get("dtype") in (torch.int32, torch.int64)
+    return (
+        operator is torch.ops.aten._to_copy.default and to_integer and args[0].is_floating_point()
+    )
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]

@@ -1,0 +1,45 @@
+"""Finds the layers that people checkpoint or shard: the members of a model's outermost lists."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from pytest_e2e_accuracy.checker.model.subject import Subject
+
+
+def find_blocks(subject: Subject) -> list[str]:
+    """The paths of those that are called and have weights, none of which they share."""
+    instance = subject.instance()
+    model, called = instance.module, set()
+    for submodule in model.modules():
+        submodule.register_forward_pre_hook(lambda module, args: called.add(module))
+    instance.run(subject.steps[0])
+    owners = _owners(model)
+    for candidates in (_list_members(model), model.named_children()):
+        blocks = [
+            path
+            for path, module in candidates
+            if module in called
+            and (own := _owners(module))
+            and all(owners[parameter] == count for parameter, count in own.items())
+        ]
+        if blocks:
+            return blocks
+    return []
+
+
+def _list_members(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        is_member = isinstance(module, nn.ModuleList | nn.Sequential)
+        if is_member and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield prefix + name, child
+        else:
+            yield from _list_members(child, f"{prefix}{name}.")
+
+
+def _owners(module: nn.Module) -> Counter[int]:
+    """By each parameter's id, the submodules that hold it."""
+    return Counter(id(p) for part in module.modules() for p in part.parameters(recurse=False))

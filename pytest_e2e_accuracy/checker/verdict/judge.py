@@ -1,0 +1,185 @@
+"""Judges every key of a compiled run, with a second look at the suspects only."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from torch import Tensor
+
+from pytest_e2e_accuracy.checker.hardware.turns import Turns
+from pytest_e2e_accuracy.checker.model.step import Observation, on_host, unchanged
+from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
+from pytest_e2e_accuracy.checker.verdict.comparison import REFERENCE_NOT_FINITE, Suspect, compare
+from pytest_e2e_accuracy.checker.verdict.criterion import BOTH_NOT_FINITE, Criterion
+from pytest_e2e_accuracy.result import Finding, Status, Verdict
+
+SAMPLES = 16
+SAMPLES_FOR_A_NEAR_MISS = 64
+"""While no key is far out, all may be due to one ReLU that few samples tip."""
+_NEAR_MISS = 2.5
+_SAMPLES_FOR_UNCHECKED = 4
+_SEVERITY = {Verdict.PASS: 0, Verdict.UNCHECKED: 1, Verdict.FAIL: 2}
+
+
+@dataclass
+class Judgement:
+    findings: dict[str, Finding] = field(default_factory=dict)
+    unstable: list[str] = field(default_factory=list)
+    """Keys on which two eager runs differ."""
+    computed: set[str] = field(default_factory=set)
+    """All keys but the buffers that no run changes, which pass however little was checked."""
+
+    def add(self, finding: Finding) -> None:
+        """Each key keeps the worse of its calls."""
+        calls = [self.findings.get(finding.key, finding), finding]
+        self.findings[finding.key] = max(calls, key=lambda f: (_SEVERITY[f.verdict], f.ratio))
+
+    def keys(self, verdict: Verdict) -> list[str]:
+        return [key for key, finding in self.findings.items() if finding.verdict is verdict]
+
+    def status(self) -> tuple[Status, str]:
+        if self.unstable:
+            return Status.EAGER_TWO_RUNS_DIFFER, f"two eager runs differ on {_some(self.unstable)}"
+        if self.keys(Verdict.FAIL):
+            return Status.FAIL_ACCURACY, ""
+        unchecked = self.keys(Verdict.UNCHECKED)
+        for cause in (REFERENCE_NOT_FINITE, BOTH_NOT_FINITE):
+            if keys := [key for key in unchecked if self.findings[key].note == cause]:
+                return Status.INCONCLUSIVE, f"{cause}: {_some(keys)}"
+        if not self.computed:
+            return Status.INCONCLUSIVE, "the model returns and changes nothing that can be checked"
+        if 2 * len(unchecked) > len(self.computed):
+            share = f"{len(unchecked)} of {len(self.computed)} keys could not be checked"
+            return (
+                Status.INCONCLUSIVE,
+                f"{share}; {unchecked[0]}: {self.findings[unchecked[0]].note}",
+            )
+        return Status.PASS, ""
+
+
+def judge(
+    compiled: Sequence[Observation],
+    reference_runs: Sequence[ReferenceRuns],
+    criterion: Criterion,
+    turns: Turns | None = None,
+) -> Judgement:
+    judgement, turns = Judgement(), turns or Turns()
+    for observation, runs in zip(compiled, reference_runs, strict=True):
+        turns.run(partial(_judge_call, observation, runs, criterion, judgement, turns))
+    return judgement
+
+
+def _judge_call(
+    compiled: Observation,
+    runs: ReferenceRuns,
+    criterion: Criterion,
+    judgement: Judgement,
+    turns: Turns,
+) -> None:
+    """Adds no finding before its last run, so it can be repeated."""
+    subject = runs.subject
+    on_cpu = subject.reference_device != subject.device  # It may then take minutes.
+    with subject.weights.on_card():
+        if not on_cpu:
+            turns.begin("reference")
+        reference = runs.reference()
+        turns.begin("eager" if on_cpu else "comparison")
+        eager = runs.eager()
+        if on_cpu:
+            eager = on_host(eager)
+            subject.weights.unload()
+            turns.leave()
+        outcomes = _first_look(compiled, eager, reference, runs, criterion, judgement)
+        del eager, reference
+        if suspects := {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}:
+            turns.begin("second_look")
+            judgement.unstable += _second_look(suspects, runs)
+    for outcome in outcomes.values():
+        finding = outcome if isinstance(outcome, Finding) else outcome.finding()
+        judgement.add(replace(finding, call=runs.call + 1))
+
+
+def _first_look(
+    compiled: Observation,
+    eager: Observation,
+    reference: Observation,
+    runs: ReferenceRuns,
+    criterion: Criterion,
+    judgement: Judgement,
+) -> dict[str, Finding | Suspect]:
+    kinds = {key: seen.kind for run in (eager, reference, compiled) for key, seen in run.items()}
+    buffers = runs.buffers
+    failed_before = set(judgement.keys(Verdict.FAIL))
+    outcomes: dict[str, Finding | Suspect] = {}
+    for key, kind in kinds.items():
+        if key in failed_before:
+            continue
+        values = ours, theirs, exact = [
+            runs.value(run, key) for run in (compiled, eager, reference)
+        ]
+        changed = [
+            key not in buffers or v is None or not unchanged(v, buffers[key]) for v in values
+        ]
+        if not any(changed):  # Not measured, since a constant may well be infinite.
+            outcomes[key] = Finding(key, kind, Verdict.PASS, 0.0, 0.0, 0.0, 0.0, note="unchanged")
+            continue
+        outcomes[key] = compare(key, kind, ours, theirs, exact, criterion)
+        if exact is None or exact.numel():
+            judgement.computed.add(key)
+    return outcomes
+
+
+def _second_look(suspects: Mapping[str, Suspect], runs: ReferenceRuns) -> list[str]:
+    """Gives each suspect the samples that it needs. Returns the keys that eager cannot repeat."""
+    again = _changed_in_eager(suspects, runs)
+    # Sums in a changing order leave float64 alone. Anything else would pass for rounding.
+    if again and (erratic := _changed_in_float64(again, suspects, runs)):
+        return erratic
+    pending = dict(suspects)
+    for sample in range(SAMPLES_FOR_A_NEAR_MISS):
+        observation = runs.rounded(sample)
+        for key, suspect in pending.items():
+            suspect.add_sample(runs.value(observation, key) if observation else None)
+        del observation
+        pending = {key: s for key, s in pending.items() if not _is_final(s.finding(), sample + 1)}
+        worst = max((suspect.finding().ratio for suspect in pending.values()), default=0)
+        if not pending or (sample + 1 >= SAMPLES and worst > _NEAR_MISS):
+            break
+    return [key for key, value in again.items() if suspects[key].eager_differs(value)]
+
+
+def _changed_in_eager(
+    suspects: Mapping[str, Suspect], runs: ReferenceRuns
+) -> dict[str, Tensor | None]:
+    """The values of a second eager run, where they differ from the first's."""
+    observation = runs.eager(repetition=1)
+    values = {key: runs.value(observation, key) for key in suspects}
+    return {
+        key: None if value is None else value.cpu()
+        for key, value in values.items()
+        if suspects[key].eager_differs(value)
+    }
+
+
+def _changed_in_float64(
+    keys: Iterable[str], suspects: Mapping[str, Suspect], runs: ReferenceRuns
+) -> list[str]:
+    observation = runs.reference()
+    return [key for key in keys if suspects[key].reference_differs(runs.value(observation, key))]
+
+
+def _is_final(finding: Finding, samples: int) -> bool:
+    """Whether more samples, which only widen the bound, could still help."""
+    if finding.error is None or finding.error == float("inf"):
+        return True
+    if finding.verdict is Verdict.UNCHECKED:
+        return finding.ratio <= 1 or samples >= _SAMPLES_FOR_UNCHECKED
+    return finding.verdict is Verdict.PASS
+
+
+def _some(keys: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(keys))
+    more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
+    return ", ".join(distinct[:3]) + more

@@ -1,0 +1,1 @@
+"""pytest's side: asks the supervisor to run a case."""

@@ -1,0 +1,1 @@
+"""The one process of a run, on each machine, that starts and kills the children."""

@@ -1,0 +1,1 @@
+"""The operating system's processes, limits, locks and folders."""

@@ -1,0 +1,1 @@
+"""The books of a run, its files and its exit code."""

@@ -1,0 +1,1 @@
+"""From the command line to what a run is to do."""

@@ -1,0 +1,1 @@
+"""From an item to its attempts and its result."""

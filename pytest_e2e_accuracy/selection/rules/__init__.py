@@ -1,0 +1,1 @@
+"""What is expected of a case, as users write it down."""

@@ -1,0 +1,1 @@
+"""Tables, as editors and spreadsheets save them."""

@@ -1,0 +1,140 @@
+"""Operators and tensors, below autograd."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
+
+_KEEPERS_OF_RANDOM_STATE = ("run_and_save_rng_state", "graphsafe_run_with_rng_state")
+_DISABLE_MODES = "torch.utils._python_dispatch:_disable_current_modes"
+_TREE_MAP = "torch.utils._pytree:tree_map"
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator that really runs, and leaves compilation as it would be without it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if isinstance(func, torch._ops.OpOverload):
+            return self.call(func, args, kwargs or {})
+        # A draw that checkpointing is to repeat in backward is wrapped, with its operator first.
+        if func.__name__ in _KEEPERS_OF_RANDOM_STATE:
+            result = func(*args, **(kwargs or {}))
+            drawn = result[1] if func.__name__ == "run_and_save_rng_state" else result
+            self.saw(args[0], args[1:], kwargs or {}, drawn)
+            return result
+        return func(*args, **(kwargs or {}))
+
+    def saw(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        """An operator that ran out of reach of `call`."""
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@functools.cache
+def operator_name(operator: Any) -> str:
+    """The name without namespace or overload."""
+    return str(operator._schema.name).partition("::")[2]
+
+
+@functools.cache
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def written_arguments(
+    operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Iterator[Any]:
+    named = named_arguments(operator, args, kwargs) if is_mutating(operator) else {}
+    for argument in operator._schema.arguments if named else ():
+        if argument.is_write and (value := named.get(argument.name)) is not None:
+            yield from value if isinstance(value, list | tuple) else [value]
+
+
+def named_arguments(
+    operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = (argument.name for argument in operator._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def map_arguments(function: Callable[[Any], Any], args: Iterable[Any]) -> tuple[Any, ...]:
+    """An operator's arguments nest no deeper than one list."""
+    return tuple(
+        [function(item) for item in arg] if isinstance(arg, list | tuple) else function(arg)
+        for arg in args
+    )
+
+
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """Attention as separate operators in the inputs' own dtype."""
+    previous = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(previous)
+
+
+def require_tensor_tools() -> None:
+    """Ask before compiling: an error from inside would look like the case's own."""
+    private(_DISABLE_MODES), private(_TREE_MAP)
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides our own operators from the check's record of the compiled run."""
+    hidden: AbstractContextManager[Any] = private(_DISABLE_MODES)()
+    return hidden
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    return private(_TREE_MAP)(function, tree)
+
+
+def is_in_backward() -> bool:
+    return bool(private("torch._C:_current_graph_task_id")() != -1)
+
+
+def hollow(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor whose storage has a size and no memory, so that any read fails."""
+    storage = private("torch._C:_construct_storage_from_data_pointer")(0, device, like.nbytes)
+    tensor = torch.empty(0, dtype=like.dtype, device=device)
+    tensor.set_(storage, 0, like.shape, like.stride())
+    with suppress(MovedApiError):  # CUDA builds can raise an error where others crash.
+        forbid = private("torch._C:_set_storage_data_ptr_access_error_msg")
+        forbid(storage._cdata, "a weight was read while it was off the card")
+    return tensor
+
+
+def drop_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps one for good, cut from a cached block of any size, which it then pins."""
+    if device.type == "cuda":
+        with suppress(MovedApiError):
+            private("torch._C:_cuda_clearCublasWorkspaces")()
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return any(getattr(module, name, None) for name in ("_forward_hooks", "_forward_pre_hooks"))

@@ -1,0 +1,130 @@
+"""All three runs get the compiled run's random numbers."""
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.compile_fx import compile_fx
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker.attempt import check_case
+from pytest_e2e_accuracy.supervision import Supervision
+from tests.checker.support import Model, check, corrupting, plain
+
+
+def dropping(model, x):
+    # The transposed input's mask is drawn in memory order.
+    x = model.linear(F.dropout(F.dropout(x, 0.1).transpose(0, 1), 0.3))
+    return x + torch.randn_like(x)
+
+
+def train(function, backend, **settings):
+    return check(
+        Model(function), torch.randn(5, 40, 24), backend=backend, mode="training", **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("eager", "float32"),
+        ("aot_eager", "float32"),
+        ("inductor", "float32"),
+        ("inductor", "bfloat16"),
+    ],
+)
+def test_dropout_is_live(backend, dtype):
+    attempt = train(dropping, backend, dtype=dtype)
+    assert (attempt.status, attempt.dropout, attempt.notes) == ("pass", "live", ())
+    assert attempt.compilation["live_dropouts"] == 2
+
+
+def test_a_backward_kernel_that_ignores_its_mask_fails():
+    def ignore_masks(graph):
+        for node in graph.find_nodes(op="placeholder"):
+            if node.meta["val"].dtype == torch.bool:
+                with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+                    ones = graph.call_function(torch.ops.aten.eq.Tensor, (node, node))
+                ones.meta = dict(node.meta)
+                node.replace_all_uses_with(ones, lambda user, ones=ones: user is not ones)
+
+    def backend(graph, example_inputs):
+        settings = {"post_grad_custom_post_pass": ignore_masks}
+        return compile_fx(graph, example_inputs, config_patches=settings)
+
+    attempt = train(dropping, backend)
+    assert attempt.failing_keys == ["input.0.grad"]  # The layer comes after the dropout.
+
+
+@pytest.mark.parametrize(
+    ("dropout", "status"),
+    [
+        (lambda x, p, *_: x * (torch.rand_like(x) > p) / (1 - p), "pass"),
+        (lambda x, p, *_: x * (torch.rand_like(x) < 1 - p) / (1 - p), "pass"),
+        (lambda x, p, *_: x * (torch.rand_like(x) > p), "fail_accuracy"),
+        (lambda x, p, *_: x * torch.empty_like(x).bernoulli_(p) / (1 - p), "fail_accuracy"),
+        (lambda x, p, *_: x.clone(), "fail_accuracy"),
+    ],
+    ids=["keeps high", "keeps low", "no scale", "wrong rate", "left out"],
+)
+def test_a_backends_own_dropout_is_checked(dropout, status):
+    def backend(graph, example_inputs):
+        for node in graph.graph.find_nodes(op="call_function", target=F.dropout):
+            node.target = dropout
+        return torch.fx.Interpreter(graph).run
+
+    attempt = train(lambda m, x: F.dropout(m.linear(x), 0.3), backend)
+    assert (attempt.status, attempt.dropout) == (status, "live")
+
+
+def test_dropout_outside_the_graphs_and_unused_dropout():
+    outside = torch.compiler.disable(lambda x: F.dropout(x, 0.2))
+
+    def function(model, x):
+        F.dropout(x, 0.5)
+        return F.dropout(outside(F.dropout(model.linear(x), 0.1)), 0.3)
+
+    attempt = train(function, "aot_eager")
+    assert attempt.status == "pass"
+    assert (attempt.compilation["live_dropouts"], attempt.compilation["vanishing_dropouts"]) == (
+        3,
+        1,
+    )
+
+
+def test_attention_dropout_vanishes():
+    attempt = train(
+        lambda m, x: F.scaled_dot_product_attention(m.linear(x), x, x, dropout_p=0.5), "aot_eager"
+    )
+    assert (attempt.status, attempt.dropout) == ("pass", "vanishing")
+
+
+def test_dropout_that_cannot_be_replayed_vanishes():
+    model = Model(lambda m, x: checkpoint(m.block, x, use_reentrant=False))
+    model.block = nn.Sequential(model.linear, nn.Dropout(0.5), nn.Tanh())
+    attempt = check(model, torch.randn(8, 24), backend="aot_eager", mode="training")
+    assert (attempt.status, attempt.dropout) == ("pass", "vanishing")
+    assert model.block[1].p == 0.5
+
+
+@pytest.mark.parametrize("function", [plain, dropping])
+def test_noise_that_only_the_backend_draws_is_a_wrong_result(function):
+    attempt = train(function, corrupting(lambda out: out + torch.rand_like(out)))
+    assert attempt.failing_keys == ["output"]
+
+
+def test_other_distributions_are_drawn_by_eager_kernels():
+    attempt = train(lambda m, x: m.linear(x) * torch.empty_like(x).exponential_(), "aot_eager")
+    assert attempt.status == "pass"
+    assert "fallback_random" in attempt.notes[0]
+
+
+@pytest.mark.slow
+def test_inductor_still_fuses_attention_in_training():
+    builder = "pytest_e2e_accuracy.suites.huggingface"
+    case = Case("huggingface", "MegatronBertForQuestionAnswering", builder=builder, device="cpu")
+    attempt = check_case(case, Supervision())
+    assert (attempt.status, attempt.dropout, attempt.size) == ("pass", "live", "tiny")
+    assert attempt.compilation["fuse_attention"] > 0
+    assert set(attempt.attention) == {"eager", "compiled", "reference"}
