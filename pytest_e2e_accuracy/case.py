@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, replace
+
+from pytest_e2e_accuracy.record import Record
 
 DTYPES = ("float32", "bfloat16", "float16", "amp_bf16", "amp_fp16")
 MODES = ("training", "inference")
 SIZES = ("auto", "full", "shallow", "tiny")
+FIXTURE = "fixture"
+"""The suite of the checks in users' own tests."""
 
 # The settings that the reproduce command spells out where they differ from the default.
 _OPTION_OF_FIELD = {
@@ -29,16 +31,16 @@ _OPTION_OF_FIELD = {
 
 
 @dataclass(frozen=True)
-class Case:
+class Case(Record):
     suite: str
     """The suite's name in ids and reports."""
     model: str
     dtype: str = "float32"
     mode: str = "training"
     variant: str = ""
-    """A name in `variants.VARIANTS`; empty for plain `torch.compile`."""
+    """Names in `variants.VARIANTS`, joined by `+`; empty for plain `torch.compile`."""
     source: str = ""
-    """The path given to `--e2e-suite`; empty for a named suite."""
+    """The path given to `--e2e-suite`, or the fixture's test; empty for a named suite."""
     builder: str = ""
     """The module that builds the model, as an import string: see `suites.workload`."""
     model_list: str = ""
@@ -51,7 +53,7 @@ class Case:
     """The attention implementation for transformers; empty for the model's default."""
     imports: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    """Inductor settings, each as `KEY=VALUE`."""
+    """Settings of torch or of the backend, each as `KEY=VALUE`."""
     seed: int = 0
     tolerance: float = 1.0
     """Multiplies every bound."""
@@ -69,6 +71,10 @@ class Case:
         return self.mode == "training"
 
     @property
+    def is_from_fixture(self) -> bool:
+        return self.suite == FIXTURE and not self.builder
+
+    @property
     def category(self) -> str:
         return "_".join(filter(None, (self.suite, self.dtype, self.mode, self.variant)))
 
@@ -80,7 +86,11 @@ class Case:
     def reproduce_command(self) -> str:
         """A shell command that runs this case and no other."""
         default = Case(self.suite, self.model)
-        words = ["pytest", f"--e2e-suite={self.source or self.suite}"]
+        words, target = ["pytest", f"--e2e-suite={self.source or self.suite}"], self.id
+        if self.is_from_fixture:  # The test itself has the model, and any backend that is no name.
+            backend = self.backend if self.backend.startswith("<") else default.backend
+            default = replace(default, size=self.size, backend=backend)
+            words, target = ["pytest"], self.source
         words += [f"--e2e-dtype={self.dtype}", f"--e2e-mode={self.mode}"]
         words += [
             f"{option}={getattr(self, name)}"
@@ -90,15 +100,4 @@ class Case:
         words += ["--e2e-pretrained"] * self.pretrained
         words += [f"--e2e-import={module}" for module in self.imports]
         words += [f"--e2e-option={option}" for option in self.options]
-        return shlex.join([*words, self.id])
-
-    def to_json(self) -> dict[str, Any]:
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Case:
-        known = {f.name: data[f.name] for f in fields(cls) if f.name in data}
-        values: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in known.items()
-        }
-        return cls(**values)
+        return shlex.join([*words, target])

@@ -1,14 +1,16 @@
-"""What came of a case. Plain data: it crosses between processes, and into files, as JSON."""
+"""What came of a case."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
+from pytest_e2e_accuracy.attribution import OUR_ERROR
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.record import Record
 
 
 class Status(StrEnum):
@@ -71,17 +73,6 @@ class Finding:
             return math.inf if self.verdict is Verdict.FAIL else 0.0
         return self.error / self.allowed
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Finding:
-        values = _known_fields(cls, data)
-        for name in ("error", "eager_error", "allowed", "resolution"):
-            if values.get(name) is not None:
-                values[name] = float(values[name])
-        return cls(**{**values, "verdict": Verdict(data["verdict"])})
-
 
 @dataclass(frozen=True)
 class Stage:
@@ -102,7 +93,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Attempt(Record):
     """One run of a case, in one child process."""
 
     status: Status
@@ -140,6 +131,11 @@ class Attempt:
     """The folder with this attempt's evidence."""
 
     @property
+    def is_our_error(self) -> bool:
+        """No rule excuses it, and triage has nothing to look for."""
+        return self.message.startswith(OUR_ERROR)
+
+    @property
     def failures(self) -> list[Finding]:
         """The failing keys' findings, worst first."""
         failing = (finding for finding in self.findings if finding.verdict is Verdict.FAIL)
@@ -154,23 +150,23 @@ class Attempt:
         return [f.key for f in self.findings if f.verdict is Verdict.UNCHECKED]
 
     def to_json(self) -> dict[str, Any]:
-        data = {name: _plain(value) for name, value in vars(self).items() if name != "findings"}
-        keys = [finding.to_json() for finding in self.findings]
-        stages = [vars(stage) for stage in self.stages]
-        return {**data, "stages": stages, "failing_keys": self.failing_keys, "keys": keys}
+        data = super().to_json()
+        keys = [
+            {
+                k: str(v) if isinstance(v, float) and not math.isfinite(v) else v
+                for k, v in f.items()
+            }
+            for f in data.pop("findings")
+        ]
+        return {**data, "failing_keys": self.failing_keys, "keys": keys}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Attempt:
-        values = _known_fields(cls, data)
-        values["status"] = Status(data["status"])
-        values["findings"] = tuple(Finding.from_json(key) for key in data.get("keys", ()))
-        values["stages"] = tuple(Stage(**_known_fields(Stage, s)) for s in data.get("stages", ()))
-        values["notes"] = tuple(data.get("notes", ()))
-        return cls(**values)
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return super().from_json({**data, "findings": data.get("keys", ())})
 
 
 @dataclass(frozen=True)
-class Triage:
+class Triage(Record):
     """What the hunt established. None means not found, and `notes` says why."""
 
     repeats: str | None = None
@@ -204,16 +200,9 @@ class Triage:
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
 
-    def to_json(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Triage:
-        return cls(**_known_fields(cls, data))
-
 
 @dataclass(frozen=True)
-class Result:
+class Result(Record):
     case: Case
     """With the device, and the size, that really ran."""
     attempts: tuple[Attempt, ...]
@@ -261,17 +250,13 @@ class Result:
         }
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Result:
-        values = _known_fields(cls, data)
-        values["case"] = Case.from_json(data)
-        values["attempts"] = tuple(Attempt.from_json(attempt) for attempt in data["attempts"])
-        values["outcome"] = Outcome(data["outcome"])
-        values["triage"] = Triage.from_json(data["triage"]) if data.get("triage") else None
-        return cls(**values)
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        attempts = [Attempt.from_json(attempt) for attempt in data["attempts"]]
+        return super().from_json({**data, "case": Case.from_json(data), "attempts": attempts})
 
 
 @dataclass(frozen=True)
-class RunResults:
+class RunResults(Record):
     """A whole run, as one results file holds it."""
 
     results: tuple[Result, ...]
@@ -296,16 +281,3 @@ class RunResults:
     def lost(self) -> list[str]:
         finished = {result.case.id for result in self.results}
         return [case_id for case_id in self.selected if case_id not in finished]
-
-
-def _plain(value: object) -> object:
-    """`value` as strict JSON can hold it, which has no infinity."""
-    if isinstance(value, StrEnum):
-        return value.value
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return list(value) if isinstance(value, tuple) else value
-
-
-def _known_fields(cls: type, data: Mapping[str, Any]) -> dict[str, Any]:
-    return {f.name: data[f.name] for f in fields(cls) if f.name in data}

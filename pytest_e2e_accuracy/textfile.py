@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -17,15 +17,8 @@ MAX_BYTES = 16 * 2**20
 MAX_LINES = 200_000
 MAX_LINE_LENGTH = 10_000
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_ENCODING_OF_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _LINE_END = re.compile(r"\r{0,2}\n|\r")
+_STRAY_BYTE = re.compile("[\udc80-\udcff\ufffd]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -36,11 +29,10 @@ class SavedText:
     text: str
     """Its lines end in a line feed, whatever the file has."""
     encoding: str = "utf-8"
-    mark: bytes = b""
     line_end: str = "\n"
 
     def encode(self) -> bytes:
-        return self.mark + self.text.replace("\n", self.line_end).encode(self.encoding)
+        return self.text.replace("\n", self.line_end).encode(self.encoding, "surrogateescape")
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
@@ -50,26 +42,31 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
 
 def read_saved(path: Path, max_bytes: int = MAX_BYTES) -> SavedText:
     data = _read_bytes(path, max_bytes)
-    mark = next((mark for mark in _ENCODING_OF_MARK if data.startswith(mark)), b"")
-    data = data.removeprefix(mark)
-    encoding = _ENCODING_OF_MARK[mark] if mark else _guess_encoding(data)
+    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, "surrogateescape")
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding).count("\n") + 1
-        raise InputError(f"{path}:{line}: not text in {encoding}; save it as UTF-8") from None
+        raise InputError(f"{path}: not text in {encoding}: {error.reason}") from None
     first_end = _LINE_END.search(text)
     # Old Windows tools end a file with Ctrl-Z.
     text = (_LINE_END.sub("\n", text) if "\r" in text else text).removesuffix("\x1a")
     if control := _CONTROL_CHARACTER.search(text):
         line = text.count("\n", 0, control.start()) + 1
         raise InputError(f"{path}:{line}: not a text file (it holds {control[0]!r})")
-    return SavedText(text, encoding, mark, first_end[0][-2:] if first_end else "\n")
+    return SavedText(text, encoding, first_end[0][-2:] if first_end else "\n")
 
 
 def read_lines(path: Path, max_bytes: int = MAX_BYTES) -> list[str]:
     """The lines of a file in some language, such as TOML, for that language's own parser."""
-    return split_lines(read_text(path, max_bytes).replace("\u00a0", " "), path)
+    text = re.sub("[\u00a0\udca0]", " ", read_text(path, max_bytes))
+    return split_lines(_STRAY_BYTE.sub("\ufffd", text), path)
+
+
+def require_text(name: str) -> str:
+    """A stray byte costs nothing in a comment or a title, but a name with one matches nothing."""
+    if _STRAY_BYTE.search(name):
+        raise InputError(f"{name!a} is not text in UTF-8 or UTF-16: save the file as UTF-8")
+    return name
 
 
 def split_lines(text: str, path: Path) -> list[str]:
@@ -127,16 +124,3 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
     if max(size, len(data)) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes / 2**20:g} MiB")
     return bytes(data)
-
-
-def _guess_encoding(data: bytes) -> str:
-    start = data[:200]
-    if start[1::2].count(0) > len(start) / 4:
-        return "utf-16-le"
-    if start[0::2].count(0) > len(start) / 4:
-        return "utf-16-be"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"

@@ -1,26 +1,21 @@
-"""The ways to run a case other than plain `torch.compile`, and where each applies."""
+"""The ways to run a case other than plain `torch.compile`: where each applies, and with which."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.case import MODES, Case
 
 NO_VARIANT = "none"
 """How options and rules spell plain `torch.compile`, whose `Case.variant` is empty."""
+NO_BACKEND = "none"
+REACHES = ("variant", "stage", "module", "kernel")
 
 Condition = Callable[[Case], str | None]
 """Returns what a case lacks, as the end of a sentence that begins with the variant's name."""
-
-
-def _training(case: Case) -> str | None:
-    return None if case.training else "applies only to training"
-
-
-def _inference(case: Case) -> str | None:
-    return "applies only to inference" if case.training else None
 
 
 def _inductor(case: Case) -> str | None:
@@ -43,42 +38,124 @@ def _tunable(case: Case) -> str | None:
 
 @dataclass(frozen=True)
 class Variant:
-    procedure: str
-    """`module:class` in `check.variants`."""
+    transform: str
+    """`module:function` in `checker.variants`."""
+    mode: str = ""
+    """The only one that it applies to."""
     conditions: tuple[Condition, ...] = ()
     triage: Literal["kernel", "module", "stage", "variant"] = "kernel"
     """How far triage can narrow down a failure that only this variant shows."""
     extends: str = ""
     """A simpler variant, which triage tries first."""
+    acts_on: Literal["model", "compiler", "caller"] = "compiler"
+    """A `caller` decides what is compiled, and who calls it. A case has one at most."""
     uses_backend: bool = True
     has_ranks: bool = False
+    weights: float = 1
+    activations: float = 1
+    """This and `weights` multiply the estimate of its memory."""
+    wrong_backends: tuple[str, ...] = ()
+    """Those that fail under it by themselves, so that triage learns nothing from them."""
+
+
+def _on_ranks(transform: str, extends: str = "") -> Variant:
+    # Each rank has weights and gradients, and buckets as large as the gradients.
+    return Variant(transform, "training", (), "stage", extends, "caller", True, True, weights=1.5)
+
+
+def _uncompiled(transform: str, mode: str, *conditions: Condition) -> Variant:
+    return Variant(transform, mode, conditions, "variant", acts_on="caller", uses_backend=False)
 
 
 VARIANTS = {
-    "ddp": Variant("data_parallel:Ddp", (_training,), "stage", has_ranks=True),
-    "ddp_static_graph": Variant(
-        "data_parallel:StaticGraphDdp", (_training,), "stage", "ddp", has_ranks=True
+    "ddp": _on_ranks("data_parallel:ddp"),
+    "ddp_static_graph": _on_ranks("data_parallel:ddp_static_graph", extends="ddp"),
+    "fsdp": _on_ranks("data_parallel:fsdp"),
+    "eager_device": _uncompiled("eager_device:eager_device", "", _accelerator),
+    "dynamic": Variant("dynamic:dynamic", activations=1.25),
+    # Weights, gradients, two moments and a temporary, where a plain case has the first two.
+    "optimizer": Variant("optimizer:optimizer", "training", triage="stage", weights=2.5),
+    "generate": Variant("generate:generate", "inference", triage="stage", acts_on="model"),
+    "export": _uncompiled("exported:export", "inference"),
+    "aot_inductor": Variant(
+        "exported:aot_inductor", "inference", (_inductor,), "variant", "export", "caller"
     ),
-    "fsdp": Variant("data_parallel:Fsdp", (_training,), "stage", has_ranks=True),
-    "eager_device": Variant(
-        "eager_device:EagerDevice", (_accelerator,), "variant", uses_backend=False
-    ),
-    "dynamic": Variant("dynamic:Dynamic"),
-    "optimizer": Variant("optimizer:Optimizer", (_training,), "stage"),
-    "generate": Variant("generate:Generate", (_inference,), "stage"),
-    "export": Variant("exported:Export", (_inference,), "variant", uses_backend=False),
-    "aot_inductor": Variant("exported:AotInductor", (_inference, _inductor), "variant", "export"),
-    "freezing": Variant("inductor_modes:Freezing", (_inference, _inductor)),
-    "max_autotune": Variant("inductor_modes:MaxAutotune", (_inductor, _tunable)),
-    "cpp_wrapper": Variant("inductor_modes:CppWrapper", (_inductor,), "module"),
-    "cudagraphs": Variant("inductor_modes:CudaGraphs", (_cuda, _inductor), "module"),
-    "channels_last": Variant("channels_last:ChannelsLast"),
-    "checkpointing": Variant("checkpointing:Checkpointing", (_training,)),
+    "freezing": Variant("inductor_modes:freezing", "inference", (_inductor,)),
+    "max_autotune": Variant("inductor_modes:max_autotune", "", (_inductor, _tunable)),
+    "cpp_wrapper": Variant("inductor_modes:cpp_wrapper", "", (_inductor,), "module"),
+    "cudagraphs": Variant("inductor_modes:cudagraphs", "", (_cuda, _inductor), "module"),
+    "channels_last": Variant("channels_last:channels_last", acts_on="model"),
+    "checkpointing": Variant("checkpointing:checkpointing", "training", wrong_backends=("eager",)),
 }
+_ONE_NAME = "|".join(sorted(VARIANTS, key=len, reverse=True))
+NAME_PATTERN = rf"(?:{_ONE_NAME})(?:\+(?:{_ONE_NAME}))*"
+"""For finding a variant, or a combination, in a file's name or an id."""
+
+
+def parts(variant: str) -> list[str]:
+    return variant.split("+") if variant else []
+
+
+def combined(names: Iterable[str]) -> str:
+    """As ids spell it: in the order of the table, however it was typed."""
+    return "+".join(sorted(set(names), key=list(VARIANTS).index))
+
+
+def rows(variant: str) -> list[Variant]:
+    """Saved results may name a variant that this version lacks."""
+    return [VARIANTS[name] for name in parts(variant) if name in VARIANTS]
+
+
+def backend_of(case: Case) -> str:
+    """The one that the case really runs on, as rules and reports name it."""
+    return case.backend if all(row.uses_backend for row in rows(case.variant)) else NO_BACKEND
+
+
+def reach(variant: str) -> str:
+    """How far triage can narrow down a failure that only this combination shows."""
+    return min((row.triage for row in rows(variant)), key=REACHES.index, default="kernel")
+
+
+def simpler(variant: str) -> list[str]:
+    """What a failure under it may also show under, simplest first."""
+    choices = []
+    for name, row in zip(parts(variant), rows(variant), strict=True):
+        # Without a backend, it is no harder form of the plain case: each has its own faults.
+        choices.append(dict.fromkeys(("", row.extends, name) if row.uses_backend else (name,)))
+    found = (combined(filter(None, names)) for names in itertools.product(*choices))
+    return sorted((each for each in found if each != variant), key=lambda each: len(parts(each)))
+
+
+def conflict(variant: str) -> str | None:
+    """Why its parts cannot go together, on any machine."""
+    for one, other in itertools.permutations(parts(variant), 2):
+        if reason := _clash(one, other):
+            return f"{one} and {other} cannot be combined: {reason}"
+    return None
 
 
 def obstacle(case: Case) -> str | None:
     """Why the case's variant does not apply to it. The device must not be `auto`."""
-    conditions = VARIANTS[case.variant].conditions if case.variant else ()
-    lack = next(filter(None, (condition(case) for condition in conditions)), None)
-    return lack and f"{case.variant} {lack}"
+    for name in parts(case.variant):
+        row = VARIANTS[name]
+        lack = next(filter(None, (condition(case) for condition in row.conditions)), None)
+        if row.mode not in ("", case.mode):
+            lack = f"applies only to {row.mode}"
+        if lack:
+            return f"{name} {lack}"
+    return conflict(case.variant)
+
+
+def _clash(name: str, other_name: str) -> str | None:
+    one, other = VARIANTS[name], VARIANTS[other_name]
+    if (one.mode, other.mode) == MODES:
+        return "the first is for training, and the second for inference"
+    if one.acts_on == other.acts_on == "caller":
+        return "each has its own way to run the model"
+    if one.triage == "variant" and other_name != "channels_last":
+        return f"{name} does not go through torch.compile"
+    if name == "optimizer" and other.has_ranks:
+        return "the optimizer's step would not run on the ranks"
+    if (name, other_name) == ("optimizer", "cudagraphs"):
+        return "the optimizer counts its steps on the host, which a CUDA graph cannot"
+    return None

@@ -18,18 +18,7 @@ def pytester(pytester, monkeypatch):
     return pytester
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: runs only with --slow, to keep CI within its time")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("slow", False):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
-
-
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that CI leaves out")
     parser.addoption(
         "--must-run",
         metavar="PATH",

@@ -8,7 +8,13 @@ from dataclasses import replace
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.selection.matrix import expand, parse_dtypes, parse_modes, parse_variants
+from pytest_e2e_accuracy.selection.matrix import (
+    expand,
+    parse_dtypes,
+    parse_modes,
+    parse_variant,
+    parse_variants,
+)
 from pytest_e2e_accuracy.variants import NO_VARIANT, obstacle
 
 MAX_JOBS = 256  # GitHub's limit for a matrix.
@@ -40,7 +46,8 @@ def categories(device: str, dtypes: str, modes: str, variants: str) -> list[Case
     axes = parse_dtypes(dtypes), parse_modes(modes), parse_variants(variants)
     every = expand(Case("", "", device=device), [""], *axes)
     kept = [case for case in every if not obstacle(case)]
-    named = {word.strip().casefold() for word in variants.split(",")}
+    words = (word for word in variants.split(",") if word.strip().casefold() != "all")
+    named = set(map(parse_variant, words)) - {""}
     for case in every:
         if case.variant in named - {other.variant for other in kept}:
             raise InputError(f"no job would check a variant that you named: {obstacle(case)}")

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch._dynamo.utils import same
@@ -17,14 +16,21 @@ from torch._dynamo.utils import same
 from benchmarks.verdict import sweep
 from benchmarks.verdict.fault_kinds import KINDS, Kind
 from benchmarks.verdict.planting import Fault, Planter, changes
-from benchmarks.verdict.sweep import KeptRuns, Record
+from benchmarks.verdict.sweep import Record
+from pytest_e2e_accuracy import Workload
 from pytest_e2e_accuracy.case import DTYPES, Case
+from pytest_e2e_accuracy.checker.compile.compilation import Compilation
 from pytest_e2e_accuracy.checker.compile.compiler import Compiler
-from pytest_e2e_accuracy.checker.model.step import Observation
-from pytest_e2e_accuracy.checker.model.subject import Subject
-from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
-from pytest_e2e_accuracy.checker.verdict.judge import judge
+from pytest_e2e_accuracy.checker.hardware.turns import Turns
+from pytest_e2e_accuracy.checker.model.call import Call
+from pytest_e2e_accuracy.checker.model.first_run import fitted_to_eager
+from pytest_e2e_accuracy.checker.model.instance import Observation
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.randomness.torch_state import true_float32
+from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns, Remarks
 from pytest_e2e_accuracy.result import Status
+from pytest_e2e_accuracy.supervision import Supervision
+from pytest_e2e_accuracy.torch_compat import dynamo
 
 MODELS = (
     "BertForMaskedLM",
@@ -36,60 +42,52 @@ MODELS = (
 )
 
 
-class _SharingConfigs(Compiler):
-    """Dynamo guards some models on their config's identity, and would compile each copy anew."""
+def measure(case: Case, kinds: Sequence[Kind] = KINDS, inductor_sample: int = 0) -> list[Record]:
+    workload, planter = sweep.workload_of(case), Planter()
+    with dynamo.fresh_compiler(), true_float32():
+        records = dict(_what_faults_do(case, workload, planter, kinds, inductor_sample))
+    planter.fault = None
+    status = sweep.checked(case, workload, planter.as_compiled).status
+    assert status is Status.PASS, f"{case.id} is {status} without a fault"
+    for planter.fault, record in records.items():
+        if record["change"]:
+            attempt = sweep.checked(case, workload, planter.as_compiled)
+            record["caught"] = attempt.status is Status.FAIL_ACCURACY
+    return list(records.values())
 
-    @cached_property
-    def _configs(self) -> dict[str, object]:
-        return {}
 
-    def compile(self, module: torch.nn.Module) -> Callable[..., Any]:
-        for name, submodule in module.named_modules():
-            if "config" in vars(submodule):
-                vars(submodule)["config"] = self._configs.setdefault(name, submodule.config)
-        return super().compile(module)
-
-
-def measure(
-    case: Case, kinds: Sequence[Kind] = KINDS, inductor_sample: int = 0, raw: bool = False
-) -> list[Record]:
-    subject = sweep.rehearsed_subject(case)
-    planter = Planter()
-    criterion = Criterion(subject.precision.unit)
-    records = []
-    with _SharingConfigs(planter.backend).fresh() as compiler:
-        clean = compiler.run(subject)
-        assert clean.counts["graphs"] == 1, "the float64 replay needs a model without graph breaks"
-        reference_runs = [KeptRuns(subject, clean.tapes, call) for call in range(2)]
-        status, _ = judge(clean.observations, reference_runs, criterion).status()
-        assert status is Status.PASS, f"{case.id} is {status} without a fault"
-        with planter.in_float64() as clean_wide:
-            compiler.run(subject)
-        faults = list(_draw_faults(planter, case, kinds))
-        if inductor_sample:
-            planter.through_inductor = True
-            faults = random.Random(f"{case.seed} {case.id}").sample(faults, inductor_sample)
-        for planter.fault in faults:
-            try:
-                with planter.in_float64() as faulty_wide:
-                    compiler.run_calls(subject)
-            except IndexError:  # A fault that stops the run needs no verdict, and does not count.
-                records.append({**_describe(planter.fault), "change": 0.0})
-                continue
-            change = changes(clean_wide, faulty_wide)
-            if planter.fault.kind.family == "precision":  # Widening undoes these.
-                narrow = compiler.run_calls(subject).observations
-                change = changes(_tensors(clean.observations), _tensors(narrow))
-            record = {**_describe(planter.fault), "change": change}
-            if change:
-                faulty = compiler.run_calls(subject).observations
-                status, _ = judge(faulty, reference_runs, criterion).status()
-                record["caught"] = status is Status.FAIL_ACCURACY
-                record["incumbent"] = _incumbent_catches(faulty[0], reference_runs[0], subject)
-                if raw and change < 1:
-                    record["raw"] = sweep.raw_figures(faulty, reference_runs)
-            records.append(record)
-    return records
+def _what_faults_do(
+    case: Case, workload: Workload, planter: Planter, kinds: Sequence[Kind], inductor_sample: int
+) -> Iterator[tuple[Fault, Record]]:
+    """How far each moves the float64 results, and whether the incumbent's rule sees it."""
+    device = torch.device(case.device)
+    plan = fitted_to_eager(Plan.of(workload, case, Compilation(planter.backend), device))
+    compiler = Compiler(plan.compilation, Supervision(), Turns())
+    clean = compiler.run_once(plan)
+    assert clean.counts["graphs"] == 1, "the float64 replay needs a model without graph breaks"
+    runs = ReferenceRuns(plan, clean.tapes, 0, Remarks(device))
+    incumbent_catches = partial(_incumbent_catches, plan.calls[0], runs.eager(), runs.float64())
+    with planter.in_float64() as clean_wide:
+        compiler.run_once(plan)
+    faults = list(_draw_faults(planter, case, kinds))
+    if inductor_sample:
+        planter.through_inductor = True
+        faults = random.Random(f"{case.seed} {case.id}").sample(faults, inductor_sample)
+    for fault in faults:
+        planter.fault = fault
+        try:
+            with planter.in_float64() as faulty_wide:
+                compiler.run_once(plan)
+        except IndexError:  # A fault that stops the run needs no verdict, and does not count.
+            yield fault, {**_describe(fault), "change": 0.0}
+            continue
+        faulty, change = compiler.run_once(plan).observations, changes(clean_wide, faulty_wide)
+        if fault.kind.family == "precision":  # Widening undoes these.
+            change = changes(_tensors(clean.observations), _tensors(faulty))
+        yield (
+            fault,
+            {**_describe(fault), "change": change, "incumbent": incumbent_catches(faulty[0])},
+        )
 
 
 def _draw_faults(planter: Planter, case: Case, kinds: Iterable[Kind]) -> Iterator[Fault]:
@@ -114,20 +112,21 @@ def _describe(fault: Fault) -> Record:
     }
 
 
-def _incumbent_catches(compiled: Observation, runs: KeptRuns, subject: Subject) -> bool:
+def _incumbent_catches(
+    call: Call, eager: Observation, reference: Observation, compiled: Observation
+) -> bool:
     """Its rule, on our weights, inputs, cotangents and masks. In training it skips the outputs."""
     logging.getLogger("torch._dynamo.utils").setLevel(logging.CRITICAL)
-    step = subject.steps[0]
 
     def values(observation: Observation) -> dict[str, torch.Tensor]:
         return {
-            key: value / step.gradient_scale if kind == "gradient" else value
+            key: value / call.gradient_scale if kind == "gradient" else value
             for key, (kind, value) in observation.items()
-            if not step.training or kind != "output" or key == "loss"
+            if not call.training or kind != "output" or key == "loss"
         }
 
-    tolerance = 1e-2 if step.training else 1e-3
-    return not same(values(runs.eager()), values(compiled), values(runs.reference()), tol=tolerance)
+    tolerance = 1e-2 if call.training else 1e-3
+    return not same(values(eager), values(compiled), values(reference), tol=tolerance)
 
 
 def report(records: Sequence[Record]) -> Iterator[str]:
@@ -159,9 +158,7 @@ def main() -> None:
     parser.add_argument("--family", choices=sorted({kind.family for kind in KINDS}))
     options = parser.parse_args()
     kinds = [kind for kind in KINDS if options.family in (None, kind.family)]
-    sweep.run(
-        options, partial(measure, kinds=kinds, inductor_sample=options.inductor, raw=options.raw)
-    )
+    sweep.run(options, partial(measure, kinds=kinds, inductor_sample=options.inductor))
     print("\n".join(report(list(sweep.load(options.folder)))))
 
 

@@ -23,7 +23,7 @@ _ONLY_MOVES_DATA = ("_unsafe_view", "clone", "detach", "lift_fresh_copy", "copy"
 _FLOAT64_NOISE = 1e-10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fault:
     kind: Kind
     direction: str
@@ -40,11 +40,20 @@ class Planter:
         self._graphs: list[tuple[str, fx.GraphModule]] = []
         self._wide: list[tuple[str, Tensor]] | None = None
         self._inductor: dict[tuple[fx.GraphModule, Fault | None], Any] = {}
-        self.backend = aot_autograd(
+        self._compiled: Any = None
+        self._aot = aot_autograd(
             fw_compiler=lambda graph, _: self._add("forward", graph),
             bw_compiler=lambda graph, _: self._add("backward", graph),
             partition_fn=default_partition,
         )
+
+    def backend(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        self._compiled = self._aot(graph, inputs)
+        return self._compiled
+
+    def as_compiled(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        """The backend for the same model again: the faults are nodes of the first compilation."""
+        return self._compiled
 
     def draw(self, kind: Kind, direction: str, rng: random.Random) -> Fault | None:
         graphs = [graph for way, graph in self._graphs if way == direction]

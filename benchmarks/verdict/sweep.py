@@ -9,8 +9,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -20,16 +19,12 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
 
+from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
-from pytest_e2e_accuracy.checker.hardware import devices
-from pytest_e2e_accuracy.checker.model.step import Observation, seed_everything
-from pytest_e2e_accuracy.checker.model.subject import Subject
-from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
-from pytest_e2e_accuracy.checker.verdict.criterion import Criterion, Evidence
-from pytest_e2e_accuracy.checker.verdict.judge import judge
+from pytest_e2e_accuracy.checker.model.instance import seed_everything
 from pytest_e2e_accuracy.isolation.child import jobs
 from pytest_e2e_accuracy.isolation.system.limits import usable_cores
-from pytest_e2e_accuracy.result import Finding, Verdict
+from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.suites import huggingface
 
 Record = dict[str, Any]
@@ -51,7 +46,6 @@ def parser(description: str | None, models: Sequence[str]) -> argparse.ArgumentP
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=usable_cores())
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
-    parser.add_argument("--raw", action="store_true", help="save every key's figures, for retune")
     return parser
 
 
@@ -109,54 +103,11 @@ def _save(measure: Callable[[Case], list[Record]], case: Case, folder: Path) -> 
     print(f"{case.id}: {time.monotonic() - start:.0f} s", flush=True)
 
 
-def rehearsed_subject(case: Case) -> Subject:
-    device = devices.claim_card(devices.resolve_device(case.device), None, None)
+def workload_of(case: Case) -> Workload:
     seed_everything(case.seed)
-    subject = Subject.of(huggingface.build(case), case, device, device)
-    subject.rehearse()
-    return subject
+    return huggingface.build(case)
 
 
-class KeptRuns(ReferenceRuns):
-    """Runs each once, however many compiled runs are judged against them."""
-
-    @cached_property
-    def _kept(self) -> dict[object, Observation]:
-        return {}
-
-    def _keep(self, name: object, make: Callable[[], Observation]) -> Observation:
-        if name not in self._kept:
-            self._kept[name] = make()
-        return self._kept[name]
-
-    def reference(self) -> Observation:
-        return self._keep("reference", super().reference)
-
-    def eager(self, repetition: int = 0) -> Observation:
-        return self._keep(("eager", repetition), super().eager)
-
-    def rounded(self, sample: int) -> Observation:
-        rounded = super().rounded
-        return self._keep(sample, lambda: rounded(sample))
-
-
-@dataclass(frozen=True)
-class _Collecting(Criterion):
-    """Suspects every key to the end, so that all of its figures are measured."""
-
-    collected: list[Evidence] = field(default_factory=list)
-
-    def first_look(self, evidence: Evidence) -> None:
-        self.collected.append(evidence)
-
-    def second_look(self, evidence: Evidence) -> Finding:
-        return Finding(evidence.key, evidence.kind, Verdict.FAIL, error=1.0)
-
-
-def raw_figures(
-    observations: Sequence[Observation], reference_runs: Sequence[ReferenceRuns]
-) -> list[Record]:
-    criterion = _Collecting(unit=1.0)
-    for observation, runs in zip(observations, reference_runs, strict=True):
-        judge([observation], [runs], criterion)
-    return [vars(evidence) for evidence in criterion.collected]
+def checked(case: Case, workload: Workload, backend: Any = "inductor") -> Attempt:
+    settings = {name: getattr(case, name) for name in ("dtype", "mode", "device", "seed")}
+    return check(workload, backend=backend, **settings).attempt

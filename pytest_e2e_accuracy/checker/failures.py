@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import traceback
-from pathlib import Path
 
+from pytest_e2e_accuracy.attribution import OUR_ERROR, PACKAGE, is_ours
 from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
 from pytest_e2e_accuracy.checker.hardware.sizing import DoesNotFitError
+from pytest_e2e_accuracy.checker.plan import NotApplicableError
 from pytest_e2e_accuracy.checker.randomness.tape import ReplayError
 from pytest_e2e_accuracy.checker.reference.runs import NoReferenceError
 from pytest_e2e_accuracy.errors import InputError
@@ -14,13 +16,14 @@ from pytest_e2e_accuracy.result import Attempt, Status
 from pytest_e2e_accuracy.suites.workload import UnavailableModelError, UnknownModelError
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
 
-_PACKAGE = str(Path(__file__).parents[1])
 _STATUS_OF_PHASE = {
     "build": Status.MODEL_FAIL_TO_LOAD,
     "eager": Status.EAGER_FAIL_TO_RUN,
     "compiled": Status.FAIL_TO_RUN,
     "reference": Status.INCONCLUSIVE,
 }
+# A card tells of a kernel's fault at some later call, which may well be ours.
+_DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error|UR_RESULT_ERROR|CUBLAS_STATUS|Native API failed")
 
 
 class FailedElsewhereError(Exception):
@@ -32,25 +35,31 @@ class FailedElsewhereError(Exception):
 
 
 def failed_attempt(error: BaseException, phase: str) -> Attempt:
-    if isinstance(error, FailedElsewhereError):
-        return error.attempt
-    if isinstance(error, MovedApiError):
-        return Attempt(Status.INCONCLUSIVE, str(error), phase=phase)
-    if isinstance(error, UnavailableModelError):
-        return Attempt(Status.SKIPPED, str(error))
-    if isinstance(error, DoesNotFitError):
-        return Attempt(Status.OOM, str(error))
-    if isinstance(error, UnknownModelError | InputError):
-        return Attempt(Status.MODEL_FAIL_TO_LOAD, str(error), phase=phase)
-    if isinstance(error, ReplayError):
-        message = f"the runs could not be given the same random numbers: {error}"
-        return Attempt(Status.INCONCLUSIVE, message, phase=phase)
+    match error:
+        case FailedElsewhereError():
+            return error.attempt
+        case MovedApiError():
+            return Attempt(Status.INCONCLUSIVE, str(error), phase=phase)
+        case UnavailableModelError() | NotApplicableError():
+            return Attempt(Status.SKIPPED, str(error))
+        case DoesNotFitError():
+            return Attempt(Status.OOM, str(error))
+        case UnknownModelError() | InputError():
+            return Attempt(Status.MODEL_FAIL_TO_LOAD, str(error), phase=phase)
+        case ReplayError():
+            message = f"the runs could not be given the same random numbers: {error}"
+            return Attempt(Status.INCONCLUSIVE, message, phase=phase)
     lead = ""
     if isinstance(error, NoReferenceError) and error.__cause__ is not None:
         lead, error = "the model does not run in float64: ", error.__cause__
-    status = Status.OOM if is_out_of_memory(error) else _STATUS_OF_PHASE[phase]
-    message = f"{lead}{type(error).__name__}: {error}".strip()
-    return Attempt(status, message, traceback=_foreign_traceback(error), phase=phase)
+    message = f"{type(error).__name__}: {error}".strip()
+    if is_out_of_memory(error):
+        return Attempt(Status.OOM, message, traceback=_foreign_traceback(error), phase=phase)
+    if is_ours(error) and not _DEVICE_FAULT.search(message):
+        whole = "".join(traceback.format_exception(error))
+        return Attempt(Status.CRASH, f"{OUR_ERROR}: {message}", traceback=whole, phase=phase)
+    status = _STATUS_OF_PHASE[phase]
+    return Attempt(status, lead + message, traceback=_foreign_traceback(error), phase=phase)
 
 
 def _foreign_traceback(error: BaseException) -> str:
@@ -58,7 +67,7 @@ def _foreign_traceback(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     part: traceback.TracebackException | None = summary
     while part is not None:
-        foreign = [frame for frame in part.stack if not frame.filename.startswith(_PACKAGE)]
+        foreign = [frame for frame in part.stack if not frame.filename.startswith(PACKAGE)]
         part.stack = traceback.StackSummary.from_list(foreign) if foreign else part.stack
         part = part.__cause__ or part.__context__
     return "".join(summary.format())

@@ -11,7 +11,7 @@ from pytest_e2e_accuracy.plugin import hookspecs
 from pytest_e2e_accuracy.plugin.options import arguments, table
 
 if TYPE_CHECKING:
-    from pytest_e2e_accuracy.plugin.fixture import AccuracyCheck
+    from pytest_e2e_accuracy.plugin.fixture.checking import AccuracyCheck
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -44,8 +44,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 
 
 @pytest.fixture
-def e2e_accuracy(pytestconfig: pytest.Config) -> AccuracyCheck:
-    """`e2e_accuracy(module, inputs)` fails the test if torch.compile changes the results."""
-    from pytest_e2e_accuracy.plugin.fixture import AccuracyCheck
+def e2e_accuracy(request: pytest.FixtureRequest) -> AccuracyCheck:
+    """`e2e_accuracy(model, inputs)` fails the test if torch.compile changes the results."""
+    from pytest_e2e_accuracy.plugin.fixture.checking import AccuracyCheck
 
-    return AccuracyCheck(pytestconfig)
+    return AccuracyCheck(request)

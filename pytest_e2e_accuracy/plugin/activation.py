@@ -44,6 +44,9 @@ _OF_USE_WITHOUT_A_SUITE = (
     "options",
     "seed",
     "tolerance",
+    "json",
+    "html",
+    "meta",
 )
 
 
@@ -78,6 +81,9 @@ def _activate(config: pytest.Config) -> Ledger | None:
         typed = table.typed_flags(config)
         if idle := [flag for name, flag in typed.items() if name not in _OF_USE_WITHOUT_A_SUITE]:
             raise InputError(f"{idle[0]} does nothing without --e2e-suite")
+        is_dry = any(config.getoption(name, False) for name in _DRY_RUNS)
+        if (settings.json or settings.html) and not is_dry:
+            _write_files_of_the_fixture(config, settings)
         return None
 
     spec = make_spec(config, settings)
@@ -97,9 +103,20 @@ def _activate(config: pytest.Config) -> Ledger | None:
 
     controller = Controller(config, spec, collection)
     processes = Distribution if choose_workers(config, spec) else SingleProcess
-    for plugin in (controller, controller.ledger, processes(controller)):
+    for plugin in (controller, controller.ledger, controller.fixture, processes(controller)):
         config.pluginmanager.register(plugin)
     return controller.ledger
+
+
+def _write_files_of_the_fixture(config: pytest.Config, settings: table.Settings) -> None:
+    from pytest_e2e_accuracy.plugin.controller.outputs import try_files
+    from pytest_e2e_accuracy.plugin.fixture.results import FilesWithoutSuite, FixtureResults
+
+    typed = [flag for name, flag in table.typed_flags(config).items() if name in ("json", "html")]
+    if typed:
+        try_files(settings.json, settings.html)
+    config.pluginmanager.register(results := FixtureResults())
+    config.pluginmanager.register(FilesWithoutSuite(settings, results, typed))
 
 
 class _DryRunNotices:

@@ -14,10 +14,11 @@ from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.document import grouped
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
+from pytest_e2e_accuracy.selection.matrix import parse_variant
 from pytest_e2e_accuracy.selection.tables import cells
 from pytest_e2e_accuracy.selection.tables.table import Layout, Notify, errors_at, read_table
-from pytest_e2e_accuracy.textfile import read_text, replace_file
-from pytest_e2e_accuracy.variants import VARIANTS
+from pytest_e2e_accuracy.textfile import read_text, replace_file, require_text
+from pytest_e2e_accuracy.variants import NAME_PATTERN
 
 # Scripts take the first four by position. Those from `size` on are ours.
 _COLUMNS = (
@@ -47,7 +48,7 @@ _OUR_FILE_NAME = re.compile(rf"(?P<backend>inductor)_{_CATEGORY}", re.IGNORECASE
 # PyTorch's runs name their variant after the backend, as in inductor_with_cudagraphs_...
 _THEIR_FILE_NAME = re.compile(
     r"(?P<backend>aot_eager|aot_inductor|[^_]+)(?:_no_cudagraphs)?"
-    rf"(?:_(?:with_)?(?P<variant>{'|'.join(sorted(VARIANTS, key=len, reverse=True))}))?"
+    rf"(?:_(?:with_)?(?P<variant>{NAME_PATTERN}))?"
     rf"_{_CATEGORY}",
     re.IGNORECASE,
 )
@@ -130,12 +131,12 @@ def _result(values: dict[str, str]) -> Result:
     exact = cells.status(values.get("status", status))
     if _NEAREST_STATUS.get(exact) == status:
         status = exact
-    variant, backend = cells.variant(values.get("variant", "")), values["backend"]
+    variant, backend = parse_variant(values.get("variant", "")), values["backend"]
     if backend == "aot_inductor" and not variant:  # The scripts count it as a backend.
         variant, backend = backend, "inductor"
     case = Case(
         values["suite"],
-        values["name"],
+        require_text(values["name"]),
         values["dtype"].casefold(),
         values["mode"].casefold(),
         variant=variant,

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports.environments import machines
-from pytest_e2e_accuracy.reports.validation import check_fields
 from pytest_e2e_accuracy.result import Result, RunResults
 from pytest_e2e_accuracy.results_json import FORMAT, MAX_RESULTS_BYTES, parse_results
 from pytest_e2e_accuracy.textfile import cannot_write, read_text, replace_file
 
 _CLOSING = "\n]}\n"
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+_MALFORMED = (
+    msgspec.ValidationError,
+    KeyError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+)
 
 
 def write_run(path: Path, run: RunResults) -> None:
@@ -93,7 +100,7 @@ def _record(result: Result, *, first: bool) -> str:
 def _problem(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f'"{error.args[0]}" is missing'
-    return re.sub(r".* required positional arguments?: (.*)", r"a key lacks \1", str(error))
+    return str(error).replace("$.findings", "$.keys").replace("`$.", "`")
 
 
 def _result(record: Any) -> Result:
@@ -105,27 +112,16 @@ def _result(record: Any) -> Result:
     result = Result.from_json(record)
     if not result.attempts:
         raise ValueError("it has no attempts")
-    check_fields(result)
     if record.get("status", result.status) != result.status:
         raise ValueError(f"its status is {record['status']}, but its attempts say {result.status}")
     return result
 
 
 def _run(data: dict[str, Any], results: tuple[Result, ...]) -> RunResults:
-    lists = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name in ("selected", "shard", "all_shards", "lost_shards")
-        if (value := data.get(name)) is not None
-    }
     others = data.get("other_environments", ())
-    run = RunResults(
-        (),
-        environment=data.get("environment", {}),
-        started=data.get("started", ""),
-        case_environments={id_: other["environment"] for other in others for id_ in other["cases"]},
-        **lists,
-    )
-    check_fields(run)
-    if run.shard and not (len(run.shard) == 2 and 1 <= run.shard[0] <= run.shard[1]):
+    elsewhere = {id_: other["environment"] for other in others for id_ in other["cases"]}
+    head = {name: value for name, value in data.items() if value is not None}
+    run = RunResults.from_json({**head, "results": (), "case_environments": elsewhere})
+    if run.shard and not 1 <= run.shard[0] <= run.shard[1]:
         raise ValueError(f'"shard" should be like [2, 4], not {list(run.shard)}')
     return replace(run, results=results)

@@ -97,7 +97,7 @@ def _finished(result: Result, red: bool, with_properties: bool) -> ET.Element:
     element = _test_case(result.case.category, result.case.model, seconds)
     if with_properties:
         properties = ET.SubElement(element, "properties")
-        for name, value in _properties(result):
+        for name, value in properties_of(result):
             ET.SubElement(properties, "property", name=name, value=escape.one_line(value))
 
     if red:
@@ -131,7 +131,7 @@ def _failure_message(result: Result) -> str:
     return f"{label}: {phrases.cause(attempt)}"
 
 
-def _properties(result: Result) -> list[tuple[str, str]]:
+def properties_of(result: Result) -> list[tuple[str, str]]:
     """A key is always a property's value: names are few and fixed."""
     attempt = result.decisive
     pairs = [("status", str(result.status)), ("outcome", str(result.outcome))]

@@ -21,8 +21,7 @@ from pytest_e2e_accuracy.result import (
     Triage,
     Verdict,
 )
-from pytest_e2e_accuracy.selection.backend_names import backend_of
-from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS
+from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts, rows
 
 _CATEGORY = re.compile(rf"(.*)_({'|'.join(DTYPES)})_({'|'.join(MODES)})(?:_(.+))?")
 _OPTIMIZER_KINDS = {"update", "optimizer_state"}
@@ -51,8 +50,8 @@ def split_id(case_id: str) -> tuple[str, str]:
 def case_of(case_id: str) -> Case:
     """As much of a case as its id tells, which is all that is known of a lost one."""
     category, model = split_id(case_id)
-    if parts := _CATEGORY.fullmatch(category):
-        suite, dtype, mode, variant = parts.groups("")
+    if found := _CATEGORY.fullmatch(category):
+        suite, dtype, mode, variant = found.groups("")
         return Case(suite, model, dtype, mode, variant)
     return Case(category, model, "unknown", "unknown")
 
@@ -66,8 +65,8 @@ def model_in_variant(case: Case) -> str:
 
 
 def run_names(case: Case) -> tuple[str, str]:
-    """What to call the run that is judged, and the run that is its yardstick."""
-    if case.variant == "eager_device":
+    """What to call the run that is judged, and the run that it is held against."""
+    if "eager_device" in parts(case.variant):
         return f"{case.device.partition(':')[0]} eager", "cpu eager"
     return "compiled", "eager"
 
@@ -108,8 +107,7 @@ def settings_line(results: Iterable[Result]) -> str:
 
 def rank_count(case: Case) -> str:
     """Empty where the variant runs in one process."""
-    variant = VARIANTS.get(case.variant)
-    return str(case.ranks) if variant and variant.has_ranks else ""
+    return str(case.ranks) if any(row.has_ranks for row in rows(case.variant)) else ""
 
 
 def tally(run: RunResults) -> str:
@@ -163,6 +161,8 @@ def verdict(attempt: Attempt) -> str:
 
 def fault(case: Case, attempt: Attempt) -> str:
     """Where the fault lies, as far as the attempt shows."""
+    if attempt.is_our_error:
+        return "Please report it, with this traceback, to the makers of pytest-e2e-accuracy."
     if attempt.status is Status.FAIL_ACCURACY:
         outputs, gradients = (
             {finding.verdict for finding in attempt.findings if finding.kind == kind}
@@ -225,7 +225,9 @@ def _later_call_remark(case: Case, attempt: Attempt) -> str:
         seen = "The first call was right and the second, on fresh inputs, was not"
     else:
         seen = f"The first {call - 1} calls were right and call {call} was not"
-    suspect = "a size that was compiled in as a constant, " if case.variant == "dynamic" else ""
+    suspect = (
+        "a size that was compiled in as a constant, " if "dynamic" in parts(case.variant) else ""
+    )
     return f"{seen}: look for {suspect}state left from an earlier call, or a race."
 
 

@@ -7,7 +7,7 @@ from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.document import as_text, columns
 from pytest_e2e_accuracy.reports.overview import overview
 from pytest_e2e_accuracy.result import Attempt, Finding, Result, RunResults, Status, Triage, Verdict
-from pytest_e2e_accuracy.selection.backend_names import backend_of
+from pytest_e2e_accuracy.variants import backend_of
 
 _TABLE_ROWS = 40
 _QUOTED_LINES = 60
@@ -22,7 +22,9 @@ def describe(result: Result) -> str:
     if attempt.artifacts:
         closing.append(f"Evidence:   {attempt.artifacts}")
     closing.append(f"Reproduce:  {result.case.reproduce_command()}")
-    if attempt.status in _CAN_BE_TRIAGED and not result.triage:
+    if attempt.status in _CAN_BE_TRIAGED and not (
+        result.triage or attempt.is_our_error or result.case.is_from_fixture
+    ):
         closing.append("Narrow down: add --e2e-triage")
     blocks = [*evidence, _other_attempts(result), _triage(result.triage), closing]
     return _page(result.case, attempt, blocks)

@@ -16,11 +16,11 @@ from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Result, Status
 from pytest_e2e_accuracy.results_json import MAX_RESULTS_BYTES, parse_results
-from pytest_e2e_accuracy.selection.matrix import choose
+from pytest_e2e_accuracy.selection.matrix import choose, parse_variant
 from pytest_e2e_accuracy.selection.tables import cells
 from pytest_e2e_accuracy.selection.tables.table import Layout, Notify, errors_at, read_table
 from pytest_e2e_accuracy.shipped import SHIPPED
-from pytest_e2e_accuracy.textfile import MAX_BYTES, read_text, replace_file
+from pytest_e2e_accuracy.textfile import MAX_BYTES, read_text, replace_file, require_text
 from pytest_e2e_accuracy.variants import obstacle
 
 # Training also compiles a backward graph. Only the ratio matters once any case is recorded.
@@ -145,5 +145,5 @@ def _from_table(path: Path, text: str, notify: Notify) -> Iterator[tuple[Case, f
             if not model:
                 raise InputError("the model's name is missing")
             dtype, mode = choose("dtype", dtype, DTYPES), choose("mode", mode, MODES)
-            case = Case(suite, model, dtype, mode, cells.variant(variant))
+            case = Case(suite, require_text(model), dtype, mode, parse_variant(variant))
             yield case, cells.real_number("seconds", seconds)

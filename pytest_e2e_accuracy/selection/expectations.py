@@ -182,6 +182,8 @@ def _read(path: Path, suite: Suite, notify: Notify) -> list[Rule]:
     rules = read_toml_rules(path)
     if not rules:
         notify(f"{path}: no rules in the file")
+    for rule in (rule for rule in rules if "\ufffd" in rule.reason):
+        notify(f"{rule.place}: a letter of the reason cannot be shown: save the file as UTF-8")
     for doubt in doubts.about_names(rules, suite):
         notify(doubt)
     return rules

@@ -9,8 +9,8 @@ from pathlib import Path
 from pytest_e2e_accuracy.errors import InputError, nearest
 from pytest_e2e_accuracy.selection.tables.cells import is_number
 from pytest_e2e_accuracy.selection.tables.rows import Row, column_name, split_rows
-from pytest_e2e_accuracy.selection.tables.table import MAX_TITLE_ROWS, Notify, left_out
-from pytest_e2e_accuracy.textfile import read_text
+from pytest_e2e_accuracy.selection.tables.table import MAX_TITLE_ROWS, Notify, errors_at, left_out
+from pytest_e2e_accuracy.textfile import read_text, require_text
 
 NAME_COLUMNS = ("name", "names", "model", "models", "model_name", "model_names")
 
@@ -107,7 +107,8 @@ def _name_in(row: Row, header: Row | None, known: KnownNames) -> str | None:
 
 
 def _malformed(path: Path, row: Row, known: KnownNames) -> InputError:
-    text = row.delimiter.join(row.cells)
+    with errors_at(path, row):
+        text = require_text(row.delimiter.join(row.cells))
     match = nearest(" ".join(row.cells).split()[0], known.names)
     return InputError(
         f"{path}:{row.line}: expected a model's name and at most a batch size, but found {text!r}"

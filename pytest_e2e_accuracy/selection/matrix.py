@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
-from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS
+from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS, combined, conflict
 
 # Other tools' names, for which spelling alone would suggest the wrong one of ours.
 _USUAL_MEANING = {
@@ -53,10 +53,24 @@ def parse_modes(text: str) -> list[str]:
     return choose_several("mode", "all" if text.strip().casefold() == "both" else text, MODES)
 
 
+def parse_variant(text: str) -> str:
+    """One, or several joined by `+`, as `Case.variant` spells it."""
+    words = (text.strip() or NO_VARIANT).split("+")
+    names = [choose("variant", word, [NO_VARIANT, *VARIANTS]) for word in words]
+    return combined(name for name in names if name != NO_VARIANT)
+
+
 def parse_variants(text: str) -> list[str]:
-    """As `Case.variant` spells them."""
-    names = choose_several("variant", text, [NO_VARIANT, *VARIANTS])
-    return ["" if name == NO_VARIANT else name for name in names]
+    """`all` stands for each by itself, and for none."""
+    chosen = []
+    for word in [word for word in text.split(",") if word.strip()] or [text]:
+        is_all = (
+            "+" not in word and choose("variant", word, [NO_VARIANT, *VARIANTS, "all"]) == "all"
+        )
+        chosen += ["", *VARIANTS] if is_all else [parse_variant(word)]
+    if reason := next(filter(None, map(conflict, chosen)), None):
+        raise InputError(reason)
+    return list(dict.fromkeys(chosen))
 
 
 def expand(

@@ -19,8 +19,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-
 from pytest_e2e_accuracy.errors import InputError
 
 Inputs = tuple[Any, ...] | dict[str, Any]
@@ -29,14 +27,17 @@ Inputs = tuple[Any, ...] | dict[str, Any]
 def as_inputs(value: object) -> Inputs:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, tuple | list | Tensor):
-        return (value,) if isinstance(value, Tensor) else tuple(value)
+    if isinstance(value, tuple | list):
+        return tuple(value)
+    if hasattr(value, "requires_grad"):  # A tensor. pytest's own processes must not import torch.
+        return (value,)
     raise InputError(f"the inputs must be a tuple or a dict, not {type(value).__name__}")
 
 
 @dataclass(frozen=True)
 class Workload:
-    module: nn.Module
+    module: Any
+    """A `torch.nn.Module`. `check` also takes a function here."""
     inputs: Inputs
     second_inputs: Inputs | None = None
     """Other values in the same shapes, for the second call; derived from `inputs` if None."""

@@ -1,16 +1,35 @@
-"""The settings of Dynamo, AOTAutograd and Inductor."""
+"""The settings of Dynamo, AOTAutograd and Inductor, each by its full name from `torch` down."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
+from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
 
-_SETTINGS_THAT_USE_THE_CARD = (
+DYNAMO, FUNCTORCH = "torch._dynamo.config", "torch._functorch.config"
+INDUCTOR = "torch._inductor.config"
+NO_GRAPH_CACHES = {
+    f"{DYNAMO}.automatic_dynamic_local_pgo": False,
+    f"{FUNCTORCH}.enable_autograd_cache": False,
+    f"{FUNCTORCH}.enable_remote_autograd_cache": False,
+    f"{INDUCTOR}.fx_graph_cache": False,
+    f"{INDUCTOR}.fx_graph_remote_cache": False,
+}
+"""Their keys miss what users change."""
+BACKWARD_WITH_FORWARD = {f"{FUNCTORCH}.force_non_lazy_backward_lowering": True}
+"""Compile backward at once, and not when it first runs, with every activation on the card."""
+SIDE_EFFECTS_IN_CHECKPOINTS = {f"{DYNAMO}.skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+"""Let a checkpointed block change Python state, once. Otherwise Dynamo leaves it to eager."""
+UNRELATED_SIZES = {"torch.fx.experimental._config.use_duck_shape": False}
+"""Dynamo would otherwise take sizes that happen to be equal for one size."""
+_FULL_NAME = re.compile(r"(torch(?:\.\w+)*?\._?config)\.(.+)")
+_USE_THE_CARD = (
     "freezing",
     "cpp_wrapper",
     "fx_wrapper",
@@ -22,63 +41,61 @@ _SETTINGS_THAT_USE_THE_CARD = (
 )
 
 
-def inductor_settings() -> dict[str, Any]:
-    return torch._inductor.config.get_config_copy()
+def of_inductor(key: str) -> str:
+    return f"{INDUCTOR}.{key}"
 
 
-def patch_inductor(settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    patch: AbstractContextManager[Any] = torch._inductor.config.patch(dict(settings))
-    return patch
+def full_name(key: str) -> str:
+    """Inductor's may be given without their module."""
+    return key if key.startswith("torch.") else of_inductor(key)
 
 
-def patch_known(config: Any, settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    patch: AbstractContextManager[Any] = config.patch(
-        {name: value for name, value in settings.items() if hasattr(config, name)}
-    )
-    return patch
+def split(name: str) -> tuple[str, str]:
+    """The module and the key. Both are empty for what is not a full name."""
+    parts = _FULL_NAME.fullmatch(name)
+    return (parts[1], parts[2]) if parts else ("", "")
 
 
-def has_setting(name: str) -> bool:
-    """`name` is from `torch` down, as in `_dynamo.config.specialize_float`."""
-    module, _, setting = name.rpartition(".")
+def current_settings(*names: str) -> dict[str, Any]:
+    """Of the three usual modules, and of those that `names` are in."""
+    settings: dict[str, Any] = {}
+    for module in {DYNAMO, FUNCTORCH, INDUCTOR, *(split(name)[0] for name in names)} - {""}:
+        with suppress(MovedApiError):
+            values = private(f"{module}:get_config_copy")()
+            settings |= {f"{module}.{key}": value for key, value in values.items()}
+    return settings
+
+
+@contextmanager
+def patch(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Leaves out what this torch lacks. A user's settings have been checked before."""
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            module, key = split(name)
+            if hasattr(config := private(module), key):
+                stack.enter_context(config.patch({key: value}))
+        yield
+
+
+def settings_of_mode(mode: str | None) -> dict[str, Any]:
+    """By Inductor's own keys."""
     try:
-        private(f"torch.{module}:{setting}")
-    except MovedApiError:
-        return False
-    return True
+        return dict(private("torch._inductor:list_mode_options")(mode or "default"))
+    except RuntimeError as error:
+        raise InputError(str(error)) from None
 
 
 def set_compile_threads(count: int) -> None:
     torch._inductor.config.compile_threads = count
 
 
-def needs_only_shapes(backend: Callable[..., Any]) -> bool:
+def needs_only_shapes(backend: object) -> bool:
     """Whether it compiles without reading a weight, keeping its address or timing large tensors."""
-    if backend not in map(torch._dynamo.lookup_backend, ("inductor", "aot_eager", "eager")):
-        return False
-    settings = inductor_settings()
-    return not any(settings.get(name) for name in _SETTINGS_THAT_USE_THE_CARD)
+    uses_the_card = any(getattr(private(INDUCTOR), key, False) for key in _USE_THE_CARD)
+    return backend in ("inductor", "aot_eager", "eager") and not uses_the_card
 
 
-def backward_with_forward() -> AbstractContextManager[Any]:
-    """Compile backward at once, and not when it first runs, with every activation on the card."""
-    return patch_known(torch._functorch.config, {"force_non_lazy_backward_lowering": True})
-
-
-def side_effects_in_checkpoints() -> AbstractContextManager[Any]:
-    """Let a checkpointed block change Python state, once. Otherwise Dynamo leaves it to eager."""
-    return patch_known(
-        torch._dynamo.config, {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
-    )
-
-
-def allow_a_graph_for_each(blocks: int) -> None:
-    """Blocks of one class share Dynamo's limit on recompiling. For a rank: it is not undone."""
-    config = torch._dynamo.config
-    for name in ("recompile_limit", "accumulated_recompile_limit"):
-        setattr(config, name, max(private(f"torch._dynamo.config:{name}"), 8 * blocks))
-
-
-def unrelated_sizes() -> AbstractContextManager[Any]:
-    """Dynamo would otherwise take sizes that happen to be equal for one size."""
-    return patch_known(private("torch.fx.experimental._config"), {"use_duck_shape": False})
+def a_graph_for_each(blocks: int) -> dict[str, int]:
+    """Blocks of one class share Dynamo's limit on recompiling."""
+    limits = ("recompile_limit", "accumulated_recompile_limit")
+    return {f"{DYNAMO}.{key}": max(private(f"{DYNAMO}:{key}"), 8 * blocks) for key in limits}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import fx
 
-from pytest_e2e_accuracy.torch_compat.configs import patch_known
+from pytest_e2e_accuracy.torch_compat import configs
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
 
 CHECKPOINT = "tag_activation_checkpoint"
@@ -33,20 +33,15 @@ def reset_compiler() -> None:
 
 @contextmanager
 def fresh_compiler() -> Iterator[None]:
-    """Compile from nothing: no graph cache, whose keys miss what users change, and no fallback."""
+    """Compile from nothing, and never fall back to eager on an error."""
+    own = {"suppress_errors": False, "use_numpy_random_stream": True}
+    settings = {f"{configs.DYNAMO}.{key}": value for key, value in own.items()}
     reset_compiler()
-    with ExitStack() as stack:
-        stack.callback(torch._dynamo.reset)
-        dynamo = {"suppress_errors": False, "use_numpy_random_stream": True}
-        caches = {
-            torch._dynamo.config: ("automatic_dynamic_local_pgo",),
-            torch._inductor.config: ("fx_graph_cache", "fx_graph_remote_cache"),
-            torch._functorch.config: ("enable_autograd_cache", "enable_remote_autograd_cache"),
-        }
-        stack.enter_context(patch_known(torch._dynamo.config, dynamo))
-        for config, names in caches.items():
-            stack.enter_context(patch_known(config, dict.fromkeys(names, False)))
-        yield
+    try:
+        with configs.patch(settings | configs.NO_GRAPH_CACHES):
+            yield
+    finally:
+        torch._dynamo.reset()
 
 
 def compilation_counts() -> dict[str, int]:
@@ -117,6 +112,11 @@ def _sizes(value: object) -> tuple[Any, ...]:
 
 def mark_dynamic(tensor: torch.Tensor, axis: int) -> None:
     private("torch._dynamo:maybe_mark_dynamic")(tensor, axis)
+
+
+def marks_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """The attributes by which `mark_dynamic` and its kin tell Dynamo of a tensor."""
+    return {name: value for name, value in vars(tensor).items() if name.startswith("_dynamo")}
 
 
 def module_ids(node: fx.Node) -> list[int]:

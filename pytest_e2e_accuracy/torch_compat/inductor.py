@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import fx
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
 
 _RANDOM = "torch._inductor.inductor_prims:random"
@@ -42,11 +43,13 @@ def watch_generated_modules(
     run_node = private(f"{_LOWERING}.run_node")
     compile_to_module = private(f"{_LOWERING}.compile_to_module")
 
+    @runs_their_code
     def lower(self: Any, node: fx.Node) -> Any:
         result = run_node(self, node)
         on_node(self, node, result)
         return result
 
+    @runs_their_code
     def generate(self: Any) -> Any:
         module = compile_to_module(self)
         on_module(self, module)
@@ -65,6 +68,7 @@ def watch_autotuning(on_choice: Callable[[int], None]) -> Iterator[None]:
     selector = private("torch._inductor.select_algorithm:AlgorithmSelectorCache")
     select = selector.__call__
 
+    @runs_their_code
     def tell_and_select(self: Any, name: str, choices: Any, *args: Any, **kwargs: Any) -> Any:
         on_choice(len(choices))
         return select(self, name, choices, *args, **kwargs)
@@ -84,6 +88,7 @@ def watch_inductor_draws(on_graph: Callable[[torch.fx.Graph], None]) -> Iterator
         yield
         return
 
+    @runs_their_code
     def replace_and_show(module: torch.fx.GraphModule) -> Any:
         count = replace_random(module)
         on_graph(module.graph)
@@ -103,12 +108,14 @@ def inductor_random(size: tuple[int, ...], seed: torch.Tensor, distribution: str
     return numbers
 
 
+@runs_their_code
 def compile_with_inductor(function: Callable[..., Any], *examples: torch.Tensor) -> Any:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return private(_COMPILE)(make_fx(function, tracing_mode="fake")(*examples), list(examples))
 
 
+@runs_their_code
 def package_and_load(program: torch.export.ExportedProgram, path: Path) -> Callable[..., Any]:
     private("torch._inductor:aoti_compile_and_package")(program, package_path=str(path))
     loaded: Callable[..., Any] = private("torch._inductor:aoti_load_package")(str(path))
@@ -136,6 +143,7 @@ def watch_transformations(
     """Name each `pattern`, `pass`, `decomposition` and `lowering` as it is about to be used."""
 
     def announcing(kind: str, original: Any, name_of: Callable[..., str | None]) -> Any:
+        @runs_their_code
         def announce(*args: Any, **kwargs: Any) -> Any:
             try:
                 if name := name_of(*args):

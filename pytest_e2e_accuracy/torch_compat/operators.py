@@ -11,8 +11,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
 
+SOFTMAX_BACKWARD = torch.ops.aten._softmax_backward_data.default
+CAST = torch.ops.aten._to_copy.default
+COPIES = ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
 _KEEPERS_OF_RANDOM_STATE = ("run_and_save_rng_state", "graphsafe_run_with_rng_state")
 _DISABLE_MODES = "torch.utils._python_dispatch:_disable_current_modes"
 _TREE_MAP = "torch.utils._pytree:tree_map"
@@ -30,6 +34,7 @@ class OperatorMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @runs_their_code
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -138,3 +143,14 @@ def drop_workspaces(device: torch.device) -> None:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, name, None) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
+def register_weight(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    """`register_parameter` refuses a plain tensor, even one that requires a gradient."""
+    module._parameters[name] = tensor
+
+
+def without_memory(cls: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """An instance of a subclass of `Tensor` that has only a shape, strides and a device."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=like.device)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.compile.backends import Backend
 from pytest_e2e_accuracy.torch_compat import dynamo
 from pytest_e2e_accuracy.triage.model_map import ModelMap, is_within
@@ -28,6 +29,7 @@ def hide_from_dynamo(model: nn.Module, paths: Sequence[str], apart_with: Backend
         module.forward = torch.compiler.disable(forward)
 
 
+@runs_their_code
 def cutting(model: ModelMap, paths: Sequence[str], backend: Backend, *, apart: bool) -> Backend:
     def is_excluded(node: fx.Node) -> bool:
         return any(is_within(around, path) for around in model.stack(node) for path in paths)
@@ -51,6 +53,7 @@ def cutting(model: ModelMap, paths: Sequence[str], backend: Backend, *, apart: b
     return compile_pieces
 
 
+@runs_their_code
 def _compile_in_place(piece: Any, backend: Backend) -> None:
     """Dynamo traces the piece again, and must find the same sizes dynamic."""
     inputs = piece.graph.find_nodes(op="placeholder")
@@ -75,6 +78,7 @@ def _compile_in_place(piece: Any, backend: Backend) -> None:
     piece.forward = forward
 
 
+@runs_their_code
 def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
     """`disable` would unwrap a compiled function."""
     return lambda *args, **kwargs: function(*args, **kwargs)

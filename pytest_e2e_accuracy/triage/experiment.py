@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import fx, nn
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.attempt import Check, Inspection
-from pytest_e2e_accuracy.checker.compile import backends
-from pytest_e2e_accuracy.checker.compile.compiler import CompiledRun, Compiler
+from pytest_e2e_accuracy.checker.attempt import Given, check_case
+from pytest_e2e_accuracy.checker.compile.arguments import is_setting
+from pytest_e2e_accuracy.checker.compile.backends import Backend, telling
+from pytest_e2e_accuracy.checker.compile.compilation import Entry
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
 from pytest_e2e_accuracy.checker.hardware import environment
 from pytest_e2e_accuracy.checker.hardware.devices import card_memories
-from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.progress import Inspection
 from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.torch_compat import dynamo, inductor
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
@@ -29,7 +33,7 @@ from pytest_e2e_accuracy.triage.kernels.audit import Audit
 from pytest_e2e_accuracy.triage.kernels.interpreter import interpret_instead
 from pytest_e2e_accuracy.triage.model_map import ModelMap, place_error
 from pytest_e2e_accuracy.triage.repro.capture import Capture
-from pytest_e2e_accuracy.variants import VARIANTS
+from pytest_e2e_accuracy.variants import reach
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,21 @@ def run_experiment(
 ) -> dict[str, Any]:
     """`call` is the one, from 1, on which the case failed."""
     changes, journal, original = Trial(**trial), Journal(Path(folder)), Case.from_json(case)
-    changed = replace(
-        original,
-        variant=original.variant if changes.variant is None else changes.variant,
-        backend=changes.backend or original.backend,
-        options=(*original.options, *changes.options),
-    )
-    inspection = Inspection()
-    attempt = _Probe(
-        changed, supervision, inspection, trial=changes, journal=journal, call=call
-    ).attempt()
+    backend = changes.backend or original.backend
+    kept = (each for each in original.options if backend == original.backend or is_setting(each))
+    variant = original.variant if changes.variant is None else changes.variant
+    changed = replace(original, variant=variant, backend=backend, options=(*kept, *changes.options))
+    watcher = partial(_watching, changes, journal, call, reach(variant) in ("kernel", "module"))
+    # A trial may well switch a variant off: that is what it is for.
+    given = Given(transform=lambda plan: replace(plan, effects=()).with_watcher(watcher))
+    supervision.evidence, admit, inspection = None, supervision.admit, Inspection()
+
+    def admit_and_note(host_bytes: int, card_bytes: int) -> int | None:
+        journal.add("memory", [host_bytes, card_bytes])
+        return admit(host_bytes, card_bytes)
+
+    vars(supervision)["admit"] = admit_and_note
+    attempt = check_case(changed, supervision, given, inspection)
     if isinstance(inspection.error, MovedApiError):
         journal.add("moved", str(inspection.error))
     elif inspection.error is not None and attempt.phase == "eager":
@@ -75,125 +84,100 @@ def run_experiment(
     return attempt.to_json()
 
 
-@dataclass(kw_only=True)
-class _Probe(Check):
-    trial: Trial
-    journal: Journal
-    call: int
-
-    def compiler(self) -> Compiler:
-        return _ProbeCompiler(
-            backends.resolve_backend(self.case.backend),
-            backends.parse_options(self.case.options),
-            procedure=self.procedure,
-            turns=self._turns,
-            trial=self.trial,
-            journal=self.journal,
-            failing_call=self.call,
-        )
-
-    def effect(self, compiled: CompiledRun) -> str:
-        return ""  # A trial may well switch the variant off: that is what it is for.
-
-    def _admit(self, host_bytes: int, card_bytes: int) -> None:
-        self.journal.add("memory", [host_bytes, card_bytes])
-        super()._admit(host_bytes, card_bytes)
+@contextmanager
+def _watching(
+    trial: Trial, journal: Journal, call: int, wants_repro: bool, plan: Plan, compiler: Compiler
+) -> Iterator[None]:
+    observer = _Observer(trial, journal, call)
+    compiler.wrap_backend, compiler.wrap_entry = observer.backend, observer.entry
+    with ExitStack() as stack:
+        if trial.watch == "survey":
+            observer.survey(plan, wants_repro)
+        if trial.watch in ("survey", "uses"):
+            add = cache(journal.add)
+            uses = inductor.watch_transformations(add, lambda *of: add("unwatched", _texts(of)))
+            stack.enter_context(uses)
+        elif trial.watch in ("kernels", "launches"):
+            careful = trial.watch == "launches"
+            audit = Audit(plan, observer.model, journal, lambda: observer.call == call, careful)
+            stack.enter_context(audit.watching())
+        elif trial.watch == "graphs":
+            stack.enter_context(interpret_instead())
+        yield
+    observer.note_direction(None)
 
 
-@dataclass(kw_only=True)
-class _ProbeCompiler(Compiler):
-    trial: Trial
-    journal: Journal
-    failing_call: int
-    _call: int = 0
-    _model: ModelMap = field(default_factory=ModelMap)
-    _capturing: Capture | None = None
+def _texts(values: Sequence[object]) -> tuple[str, ...]:
+    return tuple(map(str, values))
 
-    def run(self, subject: Subject) -> CompiledRun:
-        with ExitStack() as stack:
-            if self.trial.watch == "survey":
-                stack.enter_context(self._survey(subject))
-            elif self.trial.watch in ("kernels", "launches"):
-                careful = self.trial.watch == "launches"
-                audit = Audit(subject, self._model, self.journal, self._in_failing_call, careful)
-                stack.enter_context(audit.watching())
-            elif self.trial.watch == "uses":
-                stack.enter_context(self._listing_uses())
-            elif self.trial.watch == "graphs":
-                stack.enter_context(interpret_instead())
-            compiled = super().run(subject)
-        self._turn(None)
-        return compiled
 
-    def compile(self, module: nn.Module) -> Callable[..., Any]:
-        trial, self._call = self.trial, 0
-        self._model.learn(module)
+class _Observer:
+    def __init__(self, trial: Trial, journal: Journal, failing_call: int) -> None:
+        self.call = 0
+        self.model = ModelMap()
+        self._trial, self._journal, self._failing_call = trial, journal, failing_call
+        self._capture: Capture | None = None
+
+    def survey(self, plan: Plan, wants_repro: bool) -> None:
+        journal = self._journal
+        journal.add("modules", ModelMap.describe(plan.module))
+        journal.add("environment", environment.describe(plan.device, card_memories(plan.device)))
+        try:
+            if wants_repro:
+                self._capture = Capture(plan, self.model, journal, self._failing_call)
+        except MovedApiError as error:
+            journal.add("unwatched", ("graph", str(error)))
+
+    def entry(self, inner: Entry) -> Entry:
+        return partial(self._enter, inner)
+
+    def backend(self, inner: Backend) -> Backend:
+        trial, noting = self._trial, partial(self._compile_graph, inner)
+        if trial.excluded and not trial.in_source:
+            return exclusion.cutting(self.model, trial.excluded, noting, apart=trial.apart)
+        return noting
+
+    def note_direction(self, direction: str | None) -> None:
+        """Where one rank stops, the others go on to wait for it in backward."""
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        self._journal.add(f"direction of rank {rank}", direction)
+
+    @runs_their_code
+    def _enter(self, inner: Entry, module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+        trial, self.call = self._trial, 0
+        self.model.learn(module)
         try:
             exec(trial.prelude, {"model": module})
         except (ImportError, AttributeError) as error:
             raise MovedApiError(f"torch {torch.__version__} lacks a switch: {error}") from error
-        backend = self._dynamo_backend
-        if trial.excluded and not trial.in_source:
-            cutting = exclusion.cutting(self._model, trial.excluded, backend, apart=trial.apart)
-            compiled = self.procedure.compile(module, cutting)
-        else:
-            exclusion.hide_from_dynamo(module, trial.excluded, backend if trial.apart else None)
-            compiled = super().compile(module)
+        if self._capture:
+            self._capture.add_settings()
+        if trial.in_source:
+            apart_with = compiler.backend if trial.apart else None
+            exclusion.hide_from_dynamo(module, trial.excluded, apart_with)
+        compiled = inner(module, compiler)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._call += 1
-            self._turn("forward")
+            self.call += 1
+            self.note_direction("forward")
             result = compiled(*args, **kwargs)
-            self._turn("backward" if torch.is_grad_enabled() else None)
+            self.note_direction("backward" if torch.is_grad_enabled() else None)
             return result
 
         return call
 
-    def _capture(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def _compile_graph(
+        self, backend: Backend, graph: fx.GraphModule, inputs: list[Any]
+    ) -> Callable[..., Any]:
         dynamo.label_with_own_frame(graph)
-        save_call = self._capturing.add_graph(graph, example_inputs) if self._capturing else None
-        compiled_at = self._call
-        try:
-            compiled = super()._capture(graph, example_inputs)
-        finally:
-            self.journal.add("aot_autograd", dynamo.used_aot_autograd())
-        if save_call is None:
-            return compiled
+        save_call = self._capture.add_graph(graph, inputs) if self._capture else None
+        compiled_at = self.call
 
-        def run_graph(*args: Any) -> Any:
-            if compiled_at < self._call == self.failing_call:
+        def on_run(args: Sequence[Any]) -> None:
+            if save_call and compiled_at < self.call == self._failing_call:
                 save_call(args)
-            return compiled(*args)
 
-        return run_graph
-
-    def _turn(self, direction: str | None) -> None:
-        """Where one rank stops, the others go on to wait for it in backward."""
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        self.journal.add(f"direction of rank {rank}", direction)
-
-    def _listing_uses(self) -> AbstractContextManager[None]:
-        add = cache(self.journal.add)
-        return inductor.watch_transformations(
-            add, lambda kind, error: add("unwatched", (kind, str(error)))
-        )
-
-    def _in_failing_call(self) -> bool:
-        return self._call == self.failing_call
-
-    @contextmanager
-    def _survey(self, subject: Subject) -> Iterator[None]:
-        journal = self.journal
-        journal.add("modules", ModelMap.describe(subject.module))
-        journal.add(
-            "environment", environment.describe(subject.device, card_memories(subject.device))
-        )
-        variant = self.procedure.case.variant
-        if not variant or VARIANTS[variant].triage in ("kernel", "module"):  # Others get no repro.
-            try:
-                self._capturing = Capture(subject, self._model, journal, self.failing_call)
-                self._capturing.add_model()
-            except MovedApiError as error:
-                journal.add("unwatched", ("graph", str(error)))
-        with self._listing_uses():
-            yield
+        try:
+            return telling(backend, on_run)(graph, inputs)
+        finally:
+            self._journal.add("aot_autograd", dynamo.used_aot_autograd())

@@ -24,7 +24,7 @@ from pytest_e2e_accuracy.triage.repro import delivery, script
 from pytest_e2e_accuracy.triage.repro.search import ReproSearch
 from pytest_e2e_accuracy.triage.settings import SettingSearch
 from pytest_e2e_accuracy.triage.symptoms import label
-from pytest_e2e_accuracy.variants import VARIANTS
+from pytest_e2e_accuracy.variants import reach, simpler
 
 _NO_COMPILER = "The compiler is not involved: the model fails in eager mode."
 _LIMIT_OF_REACH = {
@@ -35,7 +35,7 @@ _LIMIT_OF_REACH = {
 
 
 def hunt(case: Case, attempt: Attempt, supervision: Supervision, budget: float) -> Triage:
-    """Spends at most `budget` seconds, and writes its files to `host.evidence`."""
+    """Spends at most `budget` seconds, and writes its files to `supervision.evidence`."""
     assert supervision.evidence is not None
     supervision.evidence.mkdir(parents=True, exist_ok=True)
     case = replace(case, seed=attempt.seed, size=attempt.size or case.size)
@@ -59,7 +59,7 @@ class _Hunt:
     def run(self) -> Triage:
         self._step("Whether it repeats", self._repeat, 1)
         if self.found.failed_runs and self.found.stage is None:
-            self._step("Whether the variant matters", self._simplify_variant, 1)
+            self._step("Whether the variant matters", self._simplify_variant, 0.5)
             self._narrow_down()
             self._note(cause=self._cause())
             self._write_report()
@@ -68,10 +68,10 @@ class _Hunt:
 
     def _narrow_down(self) -> None:
         variant = self.lab.case.variant
-        reach = VARIANTS[variant].triage if variant else "kernel"
-        if reach != "kernel":
-            self._note(f"Under {variant}, triage {_LIMIT_OF_REACH[reach]}.")
-        if reach == "variant":
+        depth = reach(variant)
+        if depth != "kernel":
+            self._note(f"Under {variant}, triage {_LIMIT_OF_REACH[depth]}.")
+        if depth == "variant":
             self._note(stage=variant, direction=stages.find_direction(self.survey))
             return
         self._step("The stage", self._find_stage, 1)
@@ -79,9 +79,9 @@ class _Hunt:
             return
         # The kernel points to the module, and the module to a short repro. The search for a
         # setting can take any time, so it gets what is left.
-        if reach == "kernel":
+        if depth == "kernel":
             self._step("The kernel", self._find_kernel, 0.6)
-        if reach != "stage":
+        if depth != "stage":
             self._step("The module", self._find_module, 0.6)
             self._step("A repro", self._find_repro, 0.85)
             self._step("The kernel's repro", self._confirm_kernel, 1)
@@ -131,21 +131,16 @@ class _Hunt:
 
     def _simplify_variant(self) -> None:
         lab, own = self.lab, self.lab.case.variant
-        # Without a backend, it is no harder form of the plain case: each has its own faults.
-        if not own or not VARIANTS[own].uses_backend:
-            return
-        effects = []
-        for simpler in dict.fromkeys(("", VARIANTS[own].extends)):
-            run = lab.test(Trial(variant=simpler, watch="survey"))
+        for variant in simpler(own):
+            run = lab.test(Trial(variant=variant, watch="survey"))
+            way = f"under {variant}" if variant else f"without {own}"
             if run.effect is Effect.FAILS:
-                way = f"under {simpler}" if simpler else f"without {own}"
                 self._note(f"It also fails {way}, which is how it was hunted.")
-                lab.turn_to(simpler, run.attempt)
+                lab.turn_to(variant, run.attempt)
                 self.survey = run
                 return
-            effects.append(run.effect)
-        result = "passes" if effects[0] is Effect.CURED else "fails in another way"
-        self._note(f"Without {own}, the case {result}.")
+            result = "passes" if run.effect is Effect.CURED else "fails in another way"
+            self._note(f"{way.capitalize()}, the case {result}.")
 
     def _find_stage(self) -> None:
         stage = stages.find_stage(self.lab, self.survey)

@@ -1,4 +1,4 @@
-"""What an experiment has learnt, written down at once so that it survives the experiment's crash."""
+"""What an experiment has learnt, written down at once so that it survives a crash."""
 
 from __future__ import annotations
 

@@ -45,6 +45,7 @@ class SettingSearch:
 
     def _searches(self) -> Iterator[Iterator[Setting]]:
         lab = self.lab
+        yield self._search(switches.users_options(lab.case.options))
         if self.stage.name in ("dynamo", "aot_autograd"):
             yield self._search(switches.early_options(self.stage.name), self.stage.backend)
             return
@@ -54,7 +55,6 @@ class SettingSearch:
         is_transformed = self.survey.all("decomposition") or self.survey.all("pass")
         if not is_transformed and not may_have_used_inductor(self.survey):
             return  # The user's backend has no part of Inductor in it.
-        yield self._search(switches.users_options(lab.case.options))
         if not self.operators:
             if lab.test(Trial(backend=_DECOMPOSING_BACKEND)).effect is Effect.FAILS:
                 yield self._search(self._used("decomposition"), _DECOMPOSING_BACKEND)

@@ -9,6 +9,7 @@ from pytest_e2e_accuracy.triage.experiment import Trial
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.lab import Effect, Experiment, Lab, OutOfTimeError
 from pytest_e2e_accuracy.triage.symptoms import stopped_rank
+from pytest_e2e_accuracy.variants import rows
 
 _RUNS_FOR_ALWAYS = 3
 _MOST_RUNS = 10
@@ -49,13 +50,13 @@ def repeat(lab: Lab) -> list[Experiment]:
 def find_stage(lab: Lab, survey: Experiment) -> Stage:
     """Each backend adds one stage to the last."""
     own = lab.case.backend
-    # torch's `eager` backend gets checkpoints wrong by itself, which would always blame Dynamo.
-    ladder = [] if lab.case.variant == "checkpointing" else ["eager"]
+    ladder = ["eager"]
+    wrong = {backend for row in rows(lab.case.variant) for backend in row.wrong_backends}
     if _used_aot_autograd(survey.journal):
         ladder.append("aot_eager")
     if may_have_used_inductor(survey.journal):
         ladder.append("inductor")
-    for backend in ladder:
+    for backend in (backend for backend in ladder if backend not in wrong):
         if backend == own:
             break
         effect = lab.test(Trial(backend=backend)).effect

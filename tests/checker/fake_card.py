@@ -1,18 +1,15 @@
 """Makes a check on the CPU take turns and park its weights, as it does on a shared card."""
 
-import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.attempt import Check
+from pytest_e2e_accuracy.checker.attempt import Given, check_case
 from pytest_e2e_accuracy.checker.hardware import allocator
 from pytest_e2e_accuracy.checker.model import shared_weights, tensors
 from pytest_e2e_accuracy.suites.workload import Workload
 from pytest_e2e_accuracy.supervision import Grant, Holding, Supervision
-
-BACKEND = None
 
 
 @dataclass
@@ -49,7 +46,6 @@ def as_on_a_card():
 
 
 def check_on(supervision, module, *inputs, backend="aot_eager", **settings):
-    name = backend if isinstance(backend, str) else f"{__name__}:BACKEND"
-    case = Case("suite", "model", device="cpu", backend=name, **settings)
-    with as_on_a_card(), mock.patch.object(sys.modules[__name__], "BACKEND", backend):
-        return Check(case, supervision, workload=Workload(module, inputs)).attempt()
+    case = Case("suite", "model", device="cpu", **settings)
+    with as_on_a_card():
+        return check_case(case, supervision, Given(Workload(module, inputs), backend))

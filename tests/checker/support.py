@@ -1,15 +1,9 @@
 """Small models and faulty backends for checks that run in this process."""
 
-import sys
-from unittest import mock
-
 from torch import nn
 
-from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.attempt import check_module
-from pytest_e2e_accuracy.checker.model.step import seed_everything
-
-BACKEND = None
+from pytest_e2e_accuracy import api
+from pytest_e2e_accuracy.checker.model.instance import seed_everything
 
 
 class Model(nn.Module):
@@ -49,12 +43,10 @@ def corrupting(change, from_call=1):
     return backend
 
 
-def check(module, *inputs, backend="eager", mode="inference", **settings):
-    name = backend if isinstance(backend, str) else f"{__name__}:BACKEND"
-    case = Case("suite", "model", mode=mode, device="cpu", backend=name, **settings)
-    with mock.patch.object(sys.modules[__name__], "BACKEND", backend):
-        seed_everything(0)
-        return check_module(module, inputs, case)
+def check(module, *inputs, backend="eager", mode="inference", dtype="float32", **settings):
+    seed_everything(0)
+    arguments = {"backend": backend, "mode": mode, "dtype": dtype, "device": "cpu", **settings}
+    return api.check(module, inputs, **arguments).attempt
 
 
 def finding(attempt, key):

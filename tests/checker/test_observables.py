@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_e2e_accuracy.case import DTYPES, Case
-from pytest_e2e_accuracy.checker.attempt import check_module
+from pytest_e2e_accuracy import api
+from pytest_e2e_accuracy.case import DTYPES
 from tests.checker.support import Model, check, corrupting, finding, plain
 
 
@@ -178,8 +178,7 @@ def test_dynamic_marks_and_strides_reach_the_compiler():
 
 
 def test_keyword_inputs_name_their_gradients():
-    case = Case("suite", "model", device="cpu", backend="eager")
-    attempt = check_module(Model(plain), {"x": torch.randn(8, 24)}, case)
+    attempt = api.check(Model(plain), {"x": torch.randn(8, 24)}, device="cpu", backend="eager")
     assert finding(attempt, "input.x.grad").verdict == "pass"
 
 

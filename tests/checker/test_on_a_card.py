@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.attempt import check_module
+from pytest_e2e_accuracy import check
 from pytest_e2e_accuracy.checker.hardware import devices
 from tests.checker.support import Model
 from tests.checker.test_randomness import dropping
@@ -12,15 +11,15 @@ pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="ne
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "amp_bf16"])
 def test_dropout_is_live_in_triton_kernels(dtype):
-    attempt = check_module(Model(dropping), torch.randn(8, 500, 24), Case("suite", "model", dtype))
+    attempt = check(Model(dropping), torch.randn(8, 500, 24), dtype=dtype).attempt
     assert (attempt.status, attempt.dropout, attempt.notes) == ("pass", "live", ())
 
 
 def test_a_card_without_float64_gets_the_same_verdict(monkeypatch):
-    model, x, case = Model(dropping), torch.randn(8, 500, 24), Case("suite", "model")
-    with_float64 = check_module(model, x, case)
+    model, x = Model(dropping), torch.randn(8, 500, 24)
+    with_float64 = check(model, x).attempt
     monkeypatch.setattr(devices, "has_float64", lambda device: device.type == "cpu")
-    without = check_module(model, x, case)
+    without = check(model, x).attempt
     assert (without.status, without.reference_device) == ("pass", "cpu")
     assert with_float64.reference_device != "cpu"
     resolutions = [[f.resolution for f in attempt.findings] for attempt in (with_float64, without)]

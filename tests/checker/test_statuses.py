@@ -1,6 +1,7 @@
 """Each status says whose fault it is, and nothing unchecked is a pass."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.attempt import check_case
 from pytest_e2e_accuracy.checker.compile import backends
+from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
 from pytest_e2e_accuracy.checker.hardware import devices
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.supervision import Supervision
@@ -106,9 +108,9 @@ def test_a_bad_model_file(tmp_path, text, cause):
         (backends.resolve_backend, "inductr", "did you mean 'inductor'"),
         (backends.resolve_backend, "os:nothing", "cannot load the backend"),
         (backends.resolve_backend, "os:sep", "not callable"),
-        (backends.parse_options, ["max_autotun=1"], "did you mean 'max_autotune'"),
-        (backends.parse_options, ["max_autotune=off"], "takes True or False"),
-        (backends.parse_options, ["max_autotune"], "KEY=VALUE"),
+        (partial(compilation_of, "inductor"), ["max_autotun=1"], "did you mean 'max_autotune'"),
+        (partial(compilation_of, "inductor"), ["max_autotune=off"], "takes True or False"),
+        (partial(compilation_of, "inductor"), ["max_autotune"], "KEY=VALUE"),
         (backends.import_modules, ["not_a_module"], "cannot import"),
         (devices.resolve_device, "cdua", "did you mean 'cuda'"),
         (devices.resolve_device, "cuda:99", "is missing"),

@@ -106,7 +106,7 @@ def test_a_stage_that_runs_out_is_repeated_with_more_and_no_new_compilation(
     compilations, monkeypatch, stage, error
 ):
     from pytest_e2e_accuracy.checker.hardware.turns import Turns
-    from pytest_e2e_accuracy.checker.model.step import Instance
+    from pytest_e2e_accuracy.checker.model.instance import Instance
 
     supervision, seen = compilations
     first_grant, current = {}, []

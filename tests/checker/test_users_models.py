@@ -9,8 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.attempt import check_module
+from pytest_e2e_accuracy import api
 from tests.checker.support import Model, check, corrupting, plain
 
 
@@ -86,7 +85,7 @@ def test_numpy_draws_are_the_same_in_each_run():
 def test_any_mapping_is_keyword_inputs_even_without_gradients_around():
     inputs = collections.UserDict(x=torch.randn(8, 24))
     with torch.no_grad():
-        attempt = check_module(Model(plain), inputs, Case("s", "m", device="cpu", backend="eager"))
+        attempt = api.check(Model(plain), inputs, device="cpu", backend="eager")
     assert attempt.status == "pass"
     assert "input.x.grad" in [finding.key for finding in attempt.findings]
 

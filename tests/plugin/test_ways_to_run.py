@@ -9,7 +9,6 @@ from tests.plugin.project import (
     BROKEN,
     GOOD,
     OUTPUTS,
-    QUICK,
     TRAINING,
     WRONG,
     WRONG_AT_FIRST,
@@ -74,7 +73,6 @@ def test_watching_a_strict_run_without_xdist_or_the_cache(tmp_path):
     assert "TRACED GRAPH" in log.read_text()
 
 
-@pytest.mark.slow
 def test_repeats_pair_their_seeds_and_are_not_rerun(tmp_path):
     project = Project(tmp_path, racy=WRONG_AT_FIRST, seeded="wrong = torch.initial_seed() == 8")
     result = project.run(*TRAINING, *OUTPUTS, "--e2e-repeat=4", "--e2e-seed=7", "--reruns=1")
@@ -100,7 +98,6 @@ def test_a_run_that_compared_nothing_is_red(tmp_path):
     result.stdout.no_fnmatch_line("*workers*")
 
 
-@pytest.mark.slow
 def test_pdb_stops_where_the_tensors_are(tmp_path):
     project = Project(tmp_path, broken=BROKEN, wrong=WRONG)
     ratio = "(compiled['first.bias.grad'] / eager['first.bias.grad']).mean().item()"
@@ -108,34 +105,6 @@ def test_pdb_stops_where_the_tensors_are(tmp_path):
     result = project.run(*TRAINING, "--pdb", stdin=commands)
     result.stdout.fnmatch_lines(["*('local', 'broken')", "*('ratio', 2.0, 'Model')"])
     result.assert_outcomes(failed=2)
-
-
-def test_the_fixture(pytester):
-    Project(pytester.path, wrong=WRONG)
-    pytester.makepyfile(
-        """
-        import torch
-        from models.wrong import Model
-
-        def test_good(e2e_accuracy):
-            module = Model(wrong=False)
-            [attempt] = e2e_accuracy(module, (torch.randn(3, 7),), dtype="bfloat16")
-            assert "first.weight.grad" in [finding.key for finding in attempt.findings]
-            assert module.first.weight.grad is None
-            assert module.first.weight.dtype == torch.float32
-
-        def test_only_the_gradients_are_wrong(e2e_accuracy):
-            e2e_accuracy(Model(wrong=True).eval(), {"x": torch.randn(3, 7)})
-
-        def test_wrong(e2e_accuracy):
-            e2e_accuracy(Model(wrong=True), (torch.randn(3, 7),))
-        """
-    )
-    result = pytester.runpytest_subprocess(*QUICK[1:])
-    result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(
-        ["*_ test_wrong _*", "Model float32 training on cpu: fail_accuracy*", "*first.weight.grad*"]
-    )
 
 
 def test_a_suite_from_the_hook_and_a_backend_in_the_working_folder(tmp_path):
@@ -181,7 +150,6 @@ def test_an_unknown_backend_stops_the_run_before_any_case(tmp_path):
     assert not project.builds("good")
 
 
-@pytest.mark.slow
 def test_inductor_and_a_damaged_kernel_cache(tmp_path):
     damage = "for library in Path('cache').rglob('*.so'): library.write_bytes(b'cut short')"
     project = Project(tmp_path, good=GOOD, wrong=WRONG, x_finds_damage=damage)

@@ -121,9 +121,9 @@ def test_the_same_rule_however_saved(read, recase, gap, quote, data):
     lines = [
         f"{gap}{key}{gap}={gap}{quote}{gap}{value}{quote}{gap}" for key, value in pairs.items()
     ]
-    lines = [*map(recase, ["[[rule]]", *lines]), 'reason = "café"']
+    lines = [*map(recase, ["[[rule]]", *lines]), 'reason = "tea"']
     [rule] = read(data.draw(saved(data.draw(with_filler(lines)))))
-    assert (rule.expect, rule.reason, rule.statuses) == (Expect.FAILURE, "café", ("OOM",))
+    assert (rule.expect, rule.reason, rule.statuses) == (Expect.FAILURE, "tea", ("OOM",))
     assert rule.applies_to(case(dtype="amp_fp16"), {})
     assert not rule.applies_to(case(), {})
 

@@ -1,8 +1,15 @@
+import codecs
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.selection.baselines.lookup import Baseline
+from pytest_e2e_accuracy.selection.durations import load_durations
+from pytest_e2e_accuracy.selection.lists import read_list
+from pytest_e2e_accuracy.selection.rules.from_toml import read_toml_rules
+from pytest_e2e_accuracy.selection.rules.from_yaml import read_yaml_rules
 from pytest_e2e_accuracy.selection.tables.rows import split_rows
 from pytest_e2e_accuracy.textfile import MAX_BYTES, MAX_LINES, read_saved, read_text, replace_file
 from tests.selection.saved_forms import saved, seeded, untidy_table
@@ -18,8 +25,38 @@ def read_rows(path):
 @given(saved(["first", "café", "last"]))
 def test_text_is_the_same_in_every_encoding_and_can_be_saved_back(tmp_path, content):
     (path := tmp_path / "file").write_bytes(content)
-    assert read_text(path).removesuffix("\n") == "first\ncafé\nlast"
-    assert read_saved(path).encode() == content
+    word = "caf\udce9" if b"f\xe9" in content else "café"  # In Windows-1252, it is a stray byte.
+    assert read_text(path).removesuffix("\n") == f"first\n{word}\nlast"
+    # A mark is written in this machine's byte order.
+    big_endian = content.startswith(codecs.BOM_UTF16_BE)
+    expected = content.decode("utf-16").encode("utf-16") if big_endian else content
+    assert read_saved(path).encode() == expected
+
+
+@pytest.mark.parametrize(
+    ("read", "name", "text"),
+    [
+        (read_list, "list.txt", "Modèles de nuit:\n{}\xa0 # café\n"),
+        (read_toml_rules, "r.toml", '# café\n[[rule]]\nmodel="{}"\nexpect="skip"\nreason="é"'),
+        (lambda path: read_yaml_rules(path, print), "r.yaml", "# café\nskip:\n  all:\n  - {}"),
+        (
+            lambda path: Baseline(path, "s", print),
+            "b.csv",
+            "name;accuracy;note\n\u201c{}\u201d;pass;é",
+        ),
+        (
+            load_durations,
+            "d.csv",
+            "suite,model,dtype,mode,variant,seconds\né,{},float32,training,,1",
+        ),
+    ],
+)
+def test_a_stray_byte_matters_only_in_a_name(tmp_path, read, name, text):
+    (path := tmp_path / name).write_text(text.format("Bert"), "cp1252")
+    assert read(path)
+    path.write_text(text.format("Bért"), "cp1252")
+    with pytest.raises(InputError, match=rf"{name}:\d.* is not text in UTF-8 or UTF-16: save"):
+        read(path)
 
 
 @seeded
@@ -53,13 +90,12 @@ def test_cells_of_a_line(tmp_path, line, cells):
     [
         (b'a\n"b,8\nc\n', "table:2: a quote is not closed"),
         (b"PK\x03\x04 a spreadsheet", "table:1: not a text file"),
-        (b"a\nb\x81\n", "table:2: not text in"),
-        ("a\nb".encode("utf-16")[:-1], "table:2: not text in utf-16"),
+        ("a\nb".encode("utf-16")[:-1], "table: not text in utf-16: truncated"),
         (b"a\n" + b"x" * 10_001, "table:2: longer than the limit"),
         (b"a\n" * (MAX_BYTES // 2 + 1), "larger than the limit of 16 MiB"),
         (b"a\r" * (MAX_LINES + 1), "longer than the limit of 200000 lines"),
     ],
-    ids=["quote", "binary", "encoding", "cut short", "long line", "large", "many lines"],
+    ids=["quote", "binary", "cut short", "long line", "large", "many lines"],
 )
 def test_refusals_name_the_line(tmp_path, content, message):
     (path := tmp_path / "table").write_bytes(content)

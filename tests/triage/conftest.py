@@ -1,10 +1,12 @@
 import os
+import re
 import subprocess
 import sys
 import uuid
 from pathlib import Path
 
 import pytest
+import torch
 
 from pytest_e2e_accuracy.isolation.client.machine import Machine
 from pytest_e2e_accuracy.isolation.system.limits import Limits
@@ -13,6 +15,7 @@ from tests.triage.faults.backends import COUNTER
 
 HERE = Path(__file__).parent
 BUGS = HERE.parent / "compiler_bugs"
+PINNED = re.search(r"torch==([\d.]+)", (HERE.parents[1] / "dev").read_text())[1]
 BACKEND_OF_BUG = {
     "attn_softmax_axis": "inductor",
     "avgpool_ceil_grad": "inductor",
@@ -67,7 +70,9 @@ def bug(python):
 
     def run(name, mode):
         if name not in done.stdout.split():
-            pytest.skip(f"this torch does not have the bug in {name}")
+            absent = f"plain torch {torch.__version__} gets {name} right"
+            assert torch.__version__.split("+")[0] != PINNED, f"{absent}, but is pinned for its bug"
+            pytest.skip(f"the bug is fixed: {absent}")
         return case_of(name, mode, BUGS, backend=BACKEND_OF_BUG[name])
 
     return run

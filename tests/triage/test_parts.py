@@ -6,12 +6,15 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from pytest_e2e_accuracy.triage import bounds
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.checker.verdict.limits import finding_of, limits_of
 from pytest_e2e_accuracy.triage.bisection import single_cures
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
 from pytest_e2e_accuracy.triage.lab import Effect
 from pytest_e2e_accuracy.triage.model_map import common_ancestor
+from pytest_e2e_accuracy.triage.portable import excess
 from pytest_e2e_accuracy.triage.repro import script
 from pytest_e2e_accuracy.triage.repro.listing import held_tensors, make_listing
 from pytest_e2e_accuracy.triage.symptoms import label, signature, stopped_rank
@@ -72,16 +75,37 @@ def test_a_common_ancestor_is_made_of_whole_names():
     assert common_ancestor(["head", "header"]) == ""
 
 
-def test_limits_catch_one_element_and_nan_but_not_rounding_or_a_masks_value():
+def one_element(value):
+    return value.index_put((torch.tensor(3), torch.tensor(4)), value[3, 4] + 0.1)
+
+
+@pytest.mark.parametrize(
+    ("change", "tolerance", "is_wrong"),
+    [
+        (lambda value: value, 1, False),
+        (one_element, 1, True),
+        (lambda value: value.index_fill(0, torch.tensor(7), math.nan), 1, True),
+        (lambda value: value[1:], 1, True),
+        (lambda value: torch.where(value > -1e4, value * 1.01, value), 1, True),
+        (lambda value: torch.where(value > -1e4, value * 1.01, value), 30, False),
+    ],
+)
+def test_a_script_gives_the_rules_own_verdict(change, tolerance, is_wrong):
     reference = torch.randn(500, 500, dtype=torch.float64, generator=torch.Generator())
-    reference[0, 0] = -1e30
-    expected = bounds.expectation(reference, [reference.half().float()])
-    assert bounds.excess(reference.float(), expected) < 1
-    for value in (reference[3, 4] + 0.1, math.nan):
-        wrong = reference.float()
-        wrong[3, 4] = value
-        assert bounds.excess(wrong, expected) > 1
-    assert bounds.excess(reference[1:].float(), expected) > 1
+    reference[0, :2] = -60000  # A mask's value.
+    samples, criterion = [reference.half()], Criterion(2**-11, tolerance)
+    value = change(reference.half())
+    assert (finding_of(value, reference, samples, criterion).verdict == "fail") == is_wrong
+    assert (excess(value, limits_of(reference, samples, criterion)) > 1) == is_wrong
+
+
+@pytest.mark.parametrize(("changed", "is_wrong"), [(0, False), (1, True)])
+def test_a_script_lets_whole_numbers_differ_only_at_near_ties(changed, is_wrong):
+    reference, criterion = torch.arange(40), Criterion(2**-11)
+    samples = [reference, reference.index_fill(0, torch.tensor(0), 99)]
+    value = reference.index_fill(0, torch.tensor(changed), 99)
+    assert (finding_of(value, reference, samples, criterion).verdict == "fail") == is_wrong
+    assert (excess(value, limits_of(reference, samples, criterion)) > 1) == is_wrong
 
 
 TRITON = """\
@@ -117,9 +141,18 @@ def test_a_users_file_and_names_cannot_break_out_of_the_script():
     source = '"""Doc."""\nfrom __future__ import annotations\ndef build(): "{x}"\n'
     source += 'if __name__ == "__main__":\n    launch()\n'
     odd = 'it\'s\n{odd}"); launch(); ("'
-    conditions = script.Conditions(odd, "cpu", True, None, 1.0, {"cpp.cxx": odd}, guarded=True)
+    conditions = script.Conditions(
+        odd,
+        "cpu",
+        True,
+        None,
+        1.0,
+        {"torch._inductor.config.cpp.cxx": odd},
+        True,
+        {"options": {odd: odd}},
+    )
     text = script.with_imports(
-        script.for_model(source, 0, "torch.float32", True, conditions), [], [odd]
+        script.for_model(source, Case(odd, odd), "torch.float32", True, conditions), [], [odd]
     )
     code = compile(text, "repro.py", "exec")
     assert "build" in code.co_names

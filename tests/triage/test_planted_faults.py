@@ -24,7 +24,6 @@ def layer_norm(triage):
     return triage(case_of("normed", "training", imports=(f"{FAULTS}.layer_norm_tail",)))
 
 
-@pytest.mark.slow
 def test_a_wrong_reduction_is_traced_to_its_kernel_and_module(layer_norm):
     found = layer_norm
     assert (found.repeats, found.failed_runs) == ("always", found.runs)
@@ -36,16 +35,22 @@ def test_a_wrong_reduction_is_traced_to_its_kernel_and_module(layer_norm):
     assert "With the workaround, the repro passes." in found.notes
 
 
-@pytest.mark.slow
 def test_the_repros_need_only_torch_and_say_what_else(layer_norm):
     for script in (layer_norm.repro, layer_norm.kernel_repro):
-        assert imported(script) == {"os", "sys", "tempfile", "pathlib", "torch"}
+        assert imported(script) == {
+            "os",
+            "sys",
+            "tempfile",
+            "collections",
+            "pathlib",
+            "typing",
+            "torch",
+        }
         assert torch.load(Path(script).with_suffix(".pt"), weights_only=True)["expected"]
     assert f"The repro needs more than torch: {FAULTS}.layer_norm_tail." in layer_norm.notes
     assert FAULTS not in Path(layer_norm.kernel_repro).read_text()
 
 
-@pytest.mark.slow
 def test_the_kernels_script_passes_once_the_kernel_is_mended(layer_norm, python, tmp_path):
     script = Path(layer_norm.kernel_repro)
     shutil.copy(script.with_suffix(".pt"), tmp_path)
@@ -59,7 +64,6 @@ def test_the_kernels_script_passes_once_the_kernel_is_mended(layer_norm, python,
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.slow
 def test_the_bug_report_has_the_findings_the_script_and_the_environment(layer_norm):
     report = Path(layer_norm.bug_report).read_text()
     assert layer_norm.kernel in report
@@ -68,7 +72,6 @@ def test_the_bug_report_has_the_findings_the_script_and_the_environment(layer_no
     assert torch.version.git_version in report
 
 
-@pytest.mark.slow
 def test_a_users_backend_is_bisected_down_to_one_layer_of_many(triage):
     found = triage(case_of("blocks", backend=f"{FAULTS}.backends:swaps"))
     assert (found.stage, found.module) == (f"{FAULTS}.backends:swaps", "layers.9.activation")
@@ -79,7 +82,6 @@ def test_a_users_backend_is_bisected_down_to_one_layer_of_many(triage):
     assert f"The repro needs more than torch: {FAULTS}.backends." in found.notes
 
 
-@pytest.mark.slow
 def test_an_error_in_the_backend_is_triaged_and_its_message_stays_text(triage):
     found = triage(case_of("blocks", backend=f"{FAULTS}.backends:refuses"))
     assert (found.direction, found.module) == ("forward", "layers.9.activation")
@@ -96,7 +98,6 @@ def test_an_error_in_the_backend_is_triaged_and_its_message_stays_text(triage):
     assert "\n".join(prose).count("<b>") == "\n".join(prose).count("`<b>") > 0
 
 
-@pytest.mark.slow
 def test_an_intermittent_failure_is_not_taken_for_cured_by_luck(triage):
     found = triage(case_of("silu", backend=f"{FAULTS}.backends:swaps_every_other_time"))
     assert (found.repeats, found.failed_runs, found.runs) == ("sometimes", 5, 10)

@@ -13,9 +13,9 @@ from pytest_e2e_accuracy.triage.journal import Journal
 
 
 @pytest.fixture
-def run_probe(tmp_path_factory):
+def experiment(tmp_path_factory):
     def run(case, trial):
-        folder = tmp_path_factory.mktemp("probe")
+        folder = tmp_path_factory.mktemp("experiment")
         attempt = run_experiment(Supervision(), case.to_json(), asdict(trial), str(folder), call=1)
         return attempt["status"], Journal(folder)
 
@@ -50,16 +50,15 @@ def test_one_pytest_run_catches_all_six_and_survives_the_crash(bug, python, tmp_
     }
 
 
-@pytest.mark.slow
-def test_a_wrong_pattern_spoils_the_graph_and_can_be_turned_off_by_name(bug, run_probe):
+def test_a_wrong_pattern_spoils_the_graph_and_can_be_turned_off_by_name(bug, experiment):
     case = bug("attn_softmax_axis", "inference")
-    assert run_probe(case, Trial(watch="graphs"))[0] == "fail_accuracy"
-    status, journal = run_probe(case, Trial(watch="kernels"))
+    assert experiment(case, Trial(watch="graphs"))[0] == "fail_accuracy"
+    status, journal = experiment(case, Trial(watch="kernels"))
     assert (status, journal.all("fault")) == ("fail_accuracy", [])
     patterns = []
     for _ in range(4):  # A twin takes over from the first.
         trial = switches.transformations("pattern", patterns).turn_off(patterns)
-        status, journal = run_probe(case, replace(trial, watch="uses"))
+        status, journal = experiment(case, replace(trial, watch="uses"))
         if status == "pass":
             break
         patterns += [name for name in journal.all("pattern") if "sfdp" in name]
@@ -67,8 +66,10 @@ def test_a_wrong_pattern_spoils_the_graph_and_can_be_turned_off_by_name(bug, run
     assert patterns[0] == "_sfdp_pattern_1"
 
 
-def test_a_kernel_that_writes_past_its_buffer_is_caught_before_it_can_crash(bug, run_probe, python):
-    _, journal = run_probe(bug("crash_tiled_tail_store", "inference"), Trial(watch="kernels"))
+def test_a_kernel_that_writes_past_its_buffer_is_caught_before_it_can_crash(
+    bug, experiment, python
+):
+    _, journal = experiment(bug("crash_tiled_tail_store", "inference"), Trial(watch="kernels"))
     (fault,) = journal.all("fault")
     assert (fault["symptom"], fault["modules"][0]) == ("overran", "mixer")
     done = python(fault["script"])
@@ -86,7 +87,6 @@ def test_the_layer_with_the_wrong_gradients_is_not_blamed(bug, triage):
     assert found.repro
 
 
-@pytest.mark.slow
 def test_a_dynamo_bug_gets_a_repro_with_the_users_source(bug, triage, python):
     found = triage(bug("func_grad_custom_backward", "inference"))
     assert (found.stage, found.module) == ("dynamo", "force")

@@ -40,3 +40,23 @@ def test_a_failure_of_export_is_not_put_down_to_a_backend_that_it_never_used(tri
     found = triage(case_of("counts_calls", backend=f"{BACKENDS}:swaps", variant="export"))
     assert (found.stage, found.cause) == ("export", "export: wrong only under export")
     assert found.notes == ["Under export, triage cannot narrow a failure down."]
+
+
+def test_a_combination_is_hunted_under_the_part_that_matters(triage):
+    backend = f"{BACKENDS}:bakes_in_the_batch"
+    found = triage(case_of("centred", "training", backend=backend, variant="dynamic+optimizer"))
+    assert found.notes[:3] == [
+        "Without dynamic+optimizer, the case passes.",
+        "Under optimizer, the case passes.",
+        "It also fails under dynamic, which is how it was hunted.",
+    ]
+    assert (found.stage, found.module) == (backend, "1")
+
+
+def test_a_backends_own_options_stay_with_it_and_reach_the_repro(triage):
+    options = ("precision=low", "torch._dynamo.config.specialize_float=True")
+    found = triage(case_of("silu", backend=f"{BACKENDS}:swaps_if_told", options=options))
+    assert (found.stage, found.module) == (f"{BACKENDS}:swaps_if_told", "2")
+    script = Path(found.repro).read_text()
+    assert "options={'precision': 'low'}" in script
+    assert "torch._dynamo.config.specialize_float = True" in script

@@ -1,11 +1,12 @@
 """The variants that work with any backend: each shows its effect, and a fault of its own."""
 
+import pkgutil
+
 import pytest
 import torch
 from torch import nn
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.procedure import procedure_of
 from pytest_e2e_accuracy.variants import VARIANTS, obstacle
 from tests.checker.support import Model, check, finding, plain
 from tests.variants.support import Stack, only_fails_under, planting, replacing, sequences
@@ -17,7 +18,8 @@ aten = torch.ops.aten
 def test_each_row_of_the_table_has_a_procedure_and_a_case_that_it_applies_to(name):
     cases = [Case("s", "m", mode=m, variant=name, device="cuda") for m in ("training", "inference")]
     assert not all(map(obstacle, cases))
-    assert type(procedure_of(cases[0])).__name__ == VARIANTS[name].procedure.partition(":")[2]
+    transform = f"pytest_e2e_accuracy.checker.variants.{VARIANTS[name].transform}"
+    assert pkgutil.resolve_name(transform).__name__ == name
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def attempt_of(project, variant, model):
 def test_every_rank_is_judged_with_live_dropout(project, variant, proof):
     attempt = attempt_of(project, variant, "good")
     assert (attempt["status"], attempt["dropout"]) == ("pass", "live"), attempt["message"]
-    assert attempt["notes"][-1].startswith("2 ranks took 3 steps over ")
+    assert attempt["notes"][0].startswith("2 ranks took 3 steps over ")
     assert proof in attempt["notes"][-1]
     keys = {key["key"] for key in attempt["keys"] if key["verdict"] == "pass"}
     for name in ("output", "input.0.grad", "layers.0.weight.grad", "norm.running_mean"):
@@ -176,7 +176,6 @@ def test_a_model_that_cannot_be_wrapped_is_skipped_before_a_rank_can_hang(varian
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.slow
 def test_three_ranks_start_afresh_from_a_process_that_cannot_fork():
     attempt = check(Stack(depth=3), sequences(), variant="ddp", mode="training", ranks=3)
     assert attempt.status == "pass", attempt.message

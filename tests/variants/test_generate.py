@@ -1,19 +1,18 @@
-from unittest import mock
+from dataclasses import replace
 
 import pytest
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.attempt import check_case
+from pytest_e2e_accuracy.checker.attempt import Given, check_case
 from pytest_e2e_accuracy.supervision import Supervision
-from tests.checker import support
 from tests.variants.support import planting, replacing
 
 
 def run(model, variant="generate", backend="eager"):
     builder = "pytest_e2e_accuracy.suites.huggingface"
     case = Case("huggingface", model, "float32", "inference", variant, builder=builder)
-    return check_case(Case(**{**vars(case), "device": "cpu", "backend": backend}), Supervision())
+    return check_case(replace(case, device="cpu"), Supervision(), Given(backend=backend))
 
 
 @pytest.mark.parametrize("model", ["LlamaForCausalLM", "BartForConditionalGeneration"])
@@ -29,10 +28,8 @@ def test_a_lost_write_to_the_cache_shows_only_in_decoding():
         return cache.clone() if len(index) == 1 else cache.index_copy(dim, index, source)
 
     faulty = planting(replacing(torch.ops.aten.index_copy.default, loses_single_tokens))
-    with mock.patch.object(support, "BACKEND", faulty):
-        backend = f"{support.__name__}:BACKEND"
-        assert run("GPT2LMHeadModel", "", backend).status == "pass"
-        attempt = run("GPT2LMHeadModel", "generate", backend)
+    assert run("GPT2LMHeadModel", "", faulty).status == "pass"
+    attempt = run("GPT2LMHeadModel", "generate", faulty)
     assert sorted(attempt.failing_keys) == [f"logits.token_{n}" for n in (2, 3, 4)]
 
 
@@ -42,3 +39,9 @@ def test_a_model_without_a_cache_is_skipped():
         "skipped",
         "generate does not apply: the model decodes without a cache",
     )
+
+
+def test_it_combines_with_other_shapes():
+    attempt = run("LlamaForCausalLM", "dynamic+generate")
+    assert attempt.status == "pass", attempt.message
+    assert [note.split()[0] for note in attempt.notes] == ["Compiled", "Graphs"]

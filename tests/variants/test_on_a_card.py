@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.attempt import check_module
+from pytest_e2e_accuracy import check
 from tests.checker.support import Model, plain
 from tests.variants.support import Stack, sequences
 
@@ -10,8 +9,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def on_card(model, variant, dtype="float32", mode="training", **settings):
-    case = Case("suite", "model", dtype, mode, variant, device="cuda", **settings)
-    return check_module(model, sequences(), case)
+    settings |= {"dtype": dtype, "mode": mode, "variant": variant, "device": "cuda"}
+    return check(model, sequences(), **settings).attempt
 
 
 @torch.library.custom_op("e2e_tests::doubled", mutates_args=())

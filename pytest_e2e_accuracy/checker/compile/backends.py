@@ -1,8 +1,7 @@
-"""Turns the names of backends, imports and Inductor settings into the things themselves."""
+"""Turns the names of backends and imports into the things themselves."""
 
 from __future__ import annotations
 
-import ast
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
@@ -10,12 +9,14 @@ from typing import Any
 
 import torch
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
-from pytest_e2e_accuracy.torch_compat import configs, dynamo
+from pytest_e2e_accuracy.torch_compat import dynamo
 
 Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 
 
+@runs_their_code
 def telling(backend: Backend, on_run: Callable[[Sequence[Any]], None]) -> Backend:
     """The same backend, which tells the arguments each time that one of its graphs runs."""
 
@@ -39,7 +40,11 @@ def import_modules(names: Iterable[str]) -> None:
             raise InputError(f"cannot import {name!r}: {type(error).__name__}: {error}") from error
 
 
-def resolve_backend(name: str) -> Backend:
+def resolve_backend(name: str | Backend) -> Backend:
+    if callable(name):
+        return name
+    if not isinstance(name, str):
+        raise InputError(f"the backend must be a name or a callable, not {name!r}")
     if ":" not in name:
         known = torch.compiler.list_backends(exclude_tags=())
         if name not in known:
@@ -53,31 +58,3 @@ def resolve_backend(name: str) -> Backend:
     if not callable(backend):
         raise InputError(f"the backend {name!r} is not callable")
     return backend
-
-
-def parse_options(options: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` pairs as Inductor settings."""
-    settings = {}
-    for option in options:
-        key, equals, text = (part.strip() for part in option.partition("="))
-        if not equals:
-            raise InputError(f"the Inductor setting {option!r} is not of the form KEY=VALUE")
-        known = configs.inductor_settings()
-        if key not in known:
-            raise InputError(f"unknown Inductor setting {key!r}{did_you_mean(key, known)}")
-        settings[key] = _parse_value(key, text, known[key])
-    return settings
-
-
-def _parse_value(key: str, text: str, current: object) -> object:
-    if isinstance(current, str):
-        return text
-    try:
-        value = ast.literal_eval(text.capitalize() if text.isalpha() else text)
-    except (ValueError, SyntaxError):
-        value = text
-    # Any text is true, so `off` would otherwise turn a switch on.
-    if isinstance(current, int | float) and not isinstance(value, int | float | None):
-        wanted = "True or False" if isinstance(current, bool) else "a number"
-        raise InputError(f"the Inductor setting {key!r} takes {wanted}, not {text!r}")
-    return value

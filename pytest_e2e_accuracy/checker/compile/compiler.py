@@ -1,319 +1,199 @@
-"""The compiled run: every call, with a record of what was compiled and what was drawn."""
+"""Makes the compiled run: every call, with a record of what was compiled and what was drawn."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import nn
 
-from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.compile.backends import Backend
-from pytest_e2e_accuracy.checker.compile.parking import BeforeEachOperator, Parking
-from pytest_e2e_accuracy.checker.compile.speedups import collector_paused
+from pytest_e2e_accuracy.checker.compile.compilation import Compilation, Entry, Tally
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.parking import Parking
+from pytest_e2e_accuracy.checker.compile.watched_backend import WatchedBackend
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
-from pytest_e2e_accuracy.checker.model.copying import copy_module
-from pytest_e2e_accuracy.checker.model.step import Instance, Observation, on_host
-from pytest_e2e_accuracy.checker.model.subject import Subject
-from pytest_e2e_accuracy.checker.procedure import Procedure
-from pytest_e2e_accuracy.checker.randomness.dropout_sites import make_rates_vanish, plan_dropout
-from pytest_e2e_accuracy.checker.randomness.inductor_draws import Recipe, read_recipes
+from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, on_host
+from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.recorder import Recorder
-from pytest_e2e_accuracy.checker.randomness.tape import MissingMaskError, Reading, ReplayError, Tape
+from pytest_e2e_accuracy.checker.randomness.replaying import (
+    REPLAYABLE,
+    read_tapes,
+    require_replay,
+)
+from pytest_e2e_accuracy.checker.randomness.tape import ReplayError
 from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.torch_compat import configs, dynamo, inductor
 
 # Inductor writes other C++ for one thread than for several. A fixed count gives the parallel
 # kernels that users get, and the same ones however busy the machine is.
-_CPP_THREADS = 2
-_REPLAYABLE = {
-    "native_dropout",
-    "bernoulli",
-    "bernoulli_",
-    "rand",
-    "rand_like",
-    "randn",
-    "randn_like",
-}
+_USUAL_SETTINGS = {configs.of_inductor("cpp.threads"): 2}
+_EAGER_DRAWS = {configs.of_inductor("fallback_random"): True}
+_NO_CUDA_GRAPHS = {configs.of_inductor("triton.cudagraphs"): False}
 _MAX_REDRAWS = 8
 
 
-@dataclass(frozen=True, eq=False)
-class Graph:
-    """What a variant needs to know of a graph that Dynamo captured."""
-
-    operators: Counter[str]
-    inputs: list[tuple[tuple[int, ...], tuple[int, ...]]]
-    """The shape and strides of each plain tensor."""
-    is_dynamic: bool
-    is_bucket: bool
-
-
-@dataclass(frozen=True)
-class CompiledRun:
-    observations: list[Observation]
-    """One for each call, on the host."""
-    tapes: list[Tape]
-    counts: dict[str, int]
-    graphs_by_call: list[set[Graph]]
-    code: list[str]
-    """What Inductor generated."""
-
-    @property
-    def graphs(self) -> set[Graph]:
-        return set().union(*self.graphs_by_call)
-
-
-@dataclass
 class Compiler:
-    """Inside `fresh()`, runs of like subjects share one compilation."""
+    def __init__(
+        self,
+        compilation: Compilation,
+        supervision: Supervision,
+        turns: Turns,
+        on_any_rank: Callable[[bool], bool] = bool,
+    ) -> None:
+        """Processes that communicate must all start again if one does: `on_any_rank` tells."""
+        self.tally = Tally()
+        self.wrap_backend: Callable[[Backend], Backend] = lambda backend: backend
+        self.wrap_entry: Callable[[Entry], Entry] = lambda entry: entry
+        """This and `wrap_backend` are for a watcher that must come first."""
+        self._compilation, self._supervision, self._turns = compilation, supervision, turns
+        self._on_any_rank = on_any_rank
+        self._backend = WatchedBackend(compilation, supervision.evidence, turns)
+        self._configs: dict[str, object] = {}
 
-    backend: Backend
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """Inductor's."""
-    evidence: Path | None = None
-    procedure: Procedure = field(default_factory=lambda: Procedure(Case("", "")))
-    supervision: Supervision = field(default_factory=Supervision)
-    turns: Turns = field(default_factory=Turns)
-    _parking: Parking | None = None
-    _configs: dict[str, object] = field(default_factory=dict)
-    _live_dropout: bool = True
-    _eager_draws: bool = False
-    _graphs_run: set[Graph] = field(default_factory=set)
-    """In the current call."""
-    _code: list[str] = field(default_factory=list)
-    _graphs_compiled: int = 0
-    _files_written: int = 0
-    _recorder: Recorder = field(default_factory=Recorder)
+    @cached_property
+    def backend(self) -> Backend:
+        """Always the same object, since Dynamo would compile anew for another."""
+        return self.wrap_backend(self._backend)
 
-    def __post_init__(self) -> None:
-        # Dynamo tells backends apart by identity, and each `self._capture` is a new object.
-        self._dynamo_backend = self._capture
+    @runs_their_code
+    def compile(
+        self, what: Callable[..., Any], backend: Backend | None = None
+    ) -> Callable[..., Any]:
+        """`torch.compile`, as the plan asks. `backend` must lead to this compiler's own."""
+        if not self._compilation.uses_dynamo:
+            return what
+        arguments = {**self._compilation.arguments, "backend": backend or self.backend}
+        if "options" in arguments:  # torch takes its own out of the dict.
+            arguments["options"] = dict(arguments["options"])
+        compiled: Callable[..., Any] = torch.compile(what, **arguments)
+        return compiled
 
-    @contextmanager
-    def fresh(self) -> Iterator[Compiler]:
-        with dynamo.fresh_compiler():
-            yield self
+    def run(self, plan: Plan) -> CompiledRun:
+        with ExitStack() as stack:
+            stack.enter_context(dynamo.fresh_compiler())
+            for watcher in self._compilation.watchers:
+                stack.enter_context(watcher(plan, self))
+            return self._run_replayable(plan)
 
-    def compile(self, module: nn.Module) -> Callable[..., Any]:
-        """Gets a private copy of the model, so an override may change it."""
-        return self.procedure.compile(module, self._dynamo_backend)
-
-    def run(self, subject: Subject) -> CompiledRun:
+    def _run_replayable(self, plan: Plan) -> CompiledRun:
         """Keeps as much of the user's own compilation as still lets the other runs draw alike."""
-        self._eager_draws |= not subject.random_operators <= _REPLAYABLE
-        while True:
-            if not self._live_dropout:
-                make_rates_vanish(subject.module)
-            outcome = self._run_replayable(subject)
-            if isinstance(outcome, CompiledRun):
-                break
-            if self._live_dropout:
-                self._live_dropout = False
-            elif not self._eager_draws:
-                self._eager_draws = True
+        eager_draws = not plan.random_operators <= REPLAYABLE
+        while isinstance(outcome := self._try(plan, eager_draws), ReplayError):
+            if plan.live_dropout:
+                plan = replace(plan, live_dropout=False)
+            elif not eager_draws:
+                eager_draws = True
             else:
                 raise outcome
             dynamo.reset_compiler()
-            self._code.clear()
-        if not self._live_dropout:
-            subject.notes.append("Dropout has a vanishing rate: its masks were not found.")
-        if self._eager_draws:
-            subject.notes.append("Compiled with fallback_random, to replay its draws.")
-        return outcome
+            self._backend.code.clear()
+        ran = outcome.plan.with_notes(
+            "" if plan.live_dropout else "Dropout has a vanishing rate: its masks were not found.",
+            "Compiled with fallback_random, to replay its draws." if eager_draws else "",
+        )
+        return replace(outcome, plan=ran)
 
-    def _run_replayable(self, subject: Subject) -> CompiledRun | ReplayError:
-        on_any_rank = self.procedure.on_any_rank
+    def _try(self, plan: Plan, eager_draws: bool) -> CompiledRun | ReplayError:
         for _ in range(_MAX_REDRAWS):
             try:
-                compiled = self.run_calls(subject)
-                if subject.random_operators and not any(tape.spoilt for tape in compiled.tapes):
-                    self.turns.run(partial(self._replay, subject, compiled.tapes))
+                compiled = self.run_once(plan, eager_draws)
+                is_spoilt = any(tape.spoilt for tape in compiled.tapes)
+                if plan.random_operators and not is_spoilt:
+                    require_replay(compiled.plan, compiled.tapes, self._turns)
             except ReplayError as error:
-                on_any_rank(True)
+                self._on_any_rank(True)
                 return error
-            if on_any_rank(False):
+            if self._on_any_rank(False):
                 return ReplayError("another rank's draws could not be replayed")
-            if not on_any_rank(any(tape.spoilt for tape in compiled.tapes)):
+            if not self._on_any_rank(is_spoilt):
                 return compiled
-            for step in subject.steps:
-                step.seed += len(subject.steps)
+            calls = (replace(call, seed=call.seed + len(plan.calls)) for call in plan.calls)
+            plan = replace(plan, calls=tuple(calls))
         return ReplayError("dropout at a vanishing rate keeps dropping elements")
 
-    def _replay(self, subject: Subject, tapes: list[Tape]) -> None:
-        self.turns.begin("replay")
-        with subject.weights.on_card():
-            for call in range(len(subject.steps)):
-                subject.observe(call, tapes, "eager", subject.instance())
+    def run_once(self, plan: Plan, eager_draws: bool = False) -> CompiledRun:
+        """With what is already compiled, and no check that the draws can be replayed."""
+        if self._repeats_draws(plan):
+            plan = plan.with_all_calls(seed=plan.calls[0].seed)
+        settings = {**_USUAL_SETTINGS, **self._compilation.settings}
+        settings |= _EAGER_DRAWS if eager_draws else {}
 
-    def run_calls(self, subject: Subject) -> CompiledRun:
-        """Every call, with no check that their draws can be replayed."""
-        settings = {"cpp.threads": _CPP_THREADS, **self.settings}
-        if self._eager_draws:
-            settings["fallback_random"] = True
-        variant = {k: v for k, v in self.procedure.settings().items() if k not in self.settings}
-        with configs.patch_inductor(settings):
-            with (
-                configs.patch_inductor(variant),
-                inductor.watch_generated_code(self._save_code),
-            ):
-                observations, recorders, graphs = self.turns.run(partial(self._calls, subject))
-            counts = {"graphs": len(set().union(*graphs)), **dynamo.compilation_counts()}
-            tapes = self.turns.run(partial(self._tapes, subject, recorders, observations[0]))
-        subject.attention["compiled"] = set().union(*(r.attention_kernels for r in recorders))
-        return CompiledRun(observations, tapes, counts, graphs, list(self._code))
+        def run(plan: Plan) -> tuple[CompiledRun, list[Recorder]]:
+            with configs.patch({**self._compilation.variant_settings, **settings}):
+                return self._turns.run(partial(self._calls, plan))
 
-    def _calls(
-        self, subject: Subject
-    ) -> tuple[list[Observation], list[Recorder], list[set[Graph]]]:
-        observations, recorders, graphs = [], list[Recorder](), []
-        with self._compiled_instance(subject) as instance:
-            for step in subject.steps:
-                self._recorder, self._graphs_run = Recorder(), set()
-                is_repeat = self.procedure.repeats_draws and bool(recorders)
-                step.seed = subject.steps[0].seed if is_repeat else step.seed
-                recorders.append(recorders[0] if is_repeat else self._recorder)
-                watching = self._watching(instance, nullcontext() if is_repeat else self._recorder)
-                observations.append(on_host(instance.run(step, watching)))
-                graphs.append(self._graphs_run)
-        return observations, recorders, graphs
+        def reseeded() -> Observation:
+            first = replace(plan.calls[0], seed=plan.calls[0].seed + 500)
+            return run(replace(plan, calls=(first,)))[0].observations[0]
+
+        compiled, recorders = run(plan)
+        # Masks are drawn again by small functions, which Inductor compiles as it did the model.
+        with configs.patch(settings | _NO_CUDA_GRAPHS):
+            tapes = read_tapes(plan, recorders, compiled.observations[0], reseeded, self._turns)
+        return replace(compiled, tapes=tapes)
+
+    def _repeats_draws(self, plan: Plan) -> bool:
+        """A CUDA graph hides its draws, so every call gets the seed, and the tape, of the first."""
+        return self._compilation.uses_cuda_graphs and plan.device.type == "cuda"
+
+    def _calls(self, plan: Plan) -> tuple[CompiledRun, list[Recorder]]:
+        backend, observations, recorders, graphs = self._backend, [], list[Recorder](), []
+        backend.live_dropout, self.tally = plan.live_dropout, Tally()
+        with inductor.watch_generated_code(backend.save_code), self._instance(plan) as instance:
+            for number, call in enumerate(plan.calls):
+                backend.recorder, backend.graphs_run = Recorder(), set()
+                self.tally.by_call += Tally().by_call if number else []
+                if is_repeat := self._repeats_draws(plan):
+                    torch.compiler.cudagraph_mark_step_begin()
+                is_repeat &= number > 0
+                recorders.append(recorders[0] if is_repeat else backend.recorder)
+                watching: AbstractContextManager[Any] = (
+                    nullcontext() if is_repeat else recorders[-1]
+                )
+                if backend.parking:
+                    watching = backend.parking.around_forward(watching)
+                observations.append(on_host(instance.run(call, watching)))
+                graphs.append(backend.graphs_run)
+        counts = {"graphs": len(set().union(*graphs)), **dynamo.compilation_counts()}
+        counts = {name: count + self.tally.total(name) for name, count in counts.items()}
+        attention = set().union(*(recorder.attention_kernels for recorder in recorders))
+        code = list(backend.code)
+        compiled = CompiledRun(plan, observations, [], counts, graphs, code, self.tally, attention)
+        return compiled, recorders
 
     @contextmanager
-    def _compiled_instance(self, subject: Subject) -> Iterator[Instance]:
+    def _instance(self, plan: Plan) -> Iterator[Instance]:
+        compilation = self._compilation
         with ExitStack() as stack:
             if self._parks():
-                self.supervision.offer("unparked")
-                parking = self._parking = Parking(subject.module, subject.device, self.turns)
-                stack.callback(setattr, self, "_parking", None)
-                stack.callback(parking.discard)
-                stack.enter_context(configs.backward_with_forward())
-                storage = subject.precision.storage
-                module = copy_module(subject.module, subject.device, storage, parking.weights)
-                stack.callback(module.zero_grad)
-                instance = Instance(module, subject.device, subject.precision)
+                self._supervision.offer("unparked")
+                parking = stack.enter_context(closing(Parking(plan, self._turns)))
+                stack.callback(setattr, self._backend, "parking", None)
+                stack.enter_context(configs.patch(configs.BACKWARD_WITH_FORWARD))
+                self._backend.parking, instance = parking, parking.instance
             else:
-                self.turns.begin("compiled")
-                instance = subject.instance(given={})
+                self._turns.begin("compiled")
+                instance = plan.instance(given={})
             self._share_configs(instance.module)
-            instance.forward = self.compile(instance.module)
+            for edit in compilation.edits:
+                edit(instance.module)
+            instance.forward = self.wrap_entry(compilation.entry)(instance.module, self)
             yield instance
 
     def _parks(self) -> bool:
-        may_park = self.supervision.may_park and self.procedure.uses_dynamo
-        return may_park and configs.needs_only_shapes(self.backend)
+        compilation = self._compilation
+        is_plain = compilation.uses_dynamo and not compilation.watchers  # One may read weights.
+        may_park = self._supervision.may_park and is_plain
+        return may_park and configs.needs_only_shapes(compilation.backend)
 
     def _share_configs(self, module: nn.Module) -> None:
         """Dynamo guards some models on their config's identity, and would compile a copy anew."""
         for name, submodule in module.named_modules():
             if type(config := vars(submodule).get("config")).__module__.startswith("transformers"):
                 vars(submodule)["config"] = self._configs.setdefault(name, config)
-
-    @contextmanager
-    def _watching(
-        self, instance: Instance, recorder: AbstractContextManager[Any]
-    ) -> Iterator[None]:
-        with ExitStack() as stack:
-            if parking := self._parking:
-                parking.on_loaded = instance.note_weights
-                stack.enter_context(BeforeEachOperator(parking.resume))
-            with recorder:
-                yield
-        if parking:
-            parking.resume()
-
-    def _tapes(self, subject: Subject, recorders: list[Recorder], first: Observation) -> list[Tape]:
-        def read(reading: Reading) -> list[Tape]:
-            return [r.tape(live=self._live_dropout, reading=reading) for r in recorders]
-
-        def mismatch(tapes: list[Tape]) -> float:
-            self.turns.begin("replay")
-            return _gap(first, subject.observe(0, tapes, "eager", subject.instance()))
-
-        if not subject.random_operators:
-            return [Tape() for _ in recorders]
-        try:
-            tapes = read("keeps high")
-        except MissingMaskError:
-            # A backend may draw where no operator shows it. If no seed matters, it draws nothing.
-            if recorders[0].operators or _gap(first, self._reseeded(subject)):
-                raise
-            return read("draws nothing")
-        is_ambiguous = any(tape.ambiguous for tape in tapes)
-        return min(tapes, read("keeps low"), key=mismatch) if is_ambiguous else tapes
-
-    def _reseeded(self, subject: Subject) -> Observation:
-        self._recorder, self._graphs_run = Recorder(), set()
-        step = replace(subject.steps[0], seed=subject.steps[0].seed + 500)
-        with self._compiled_instance(subject) as instance:
-            return on_host(instance.run(step, self._watching(instance, nullcontext())))
-
-    def _capture(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        number = self._graphs_compiled = self._graphs_compiled + 1
-        sites = plan_dropout(graph, live=self._live_dropout)
-        self._save(f"graph_{number}.py", graph.print_readable(print_output=False))
-        sizes_in = dynamo.size_reader(graph.graph)
-        described = _describe(graph, example_inputs)
-        recipes: list[Recipe] = []
-
-        def after_joint_passes(joint: fx.Graph) -> None:
-            recipes.extend(read_recipes(joint))
-            self.turns.trim()  # Those passes time some matrix products.
-
-        if self._parking:
-            self._parking.park(example_inputs, described.operators.total())
-        with (
-            inductor.watch_inductor_draws(after_joint_passes),
-            collector_paused(for_good=bool(self._parking)),
-        ):
-            compiled = self.backend(graph, example_inputs)
-
-        def run_graph(*args: Any) -> Any:
-            if dynamo.is_tracing():
-                return compiled(*args)
-            if self._parking:
-                self._parking.resume()
-            self._graphs_run.add(described)
-            size_of = sizes_in(args)
-            with self._recorder.inside_graph(
-                [replace(site, shape=size_of(site.shape)) for site in sites],
-                [replace(recipe, size=size_of(recipe.size)) for recipe in recipes],
-            ):
-                return compiled(*args)
-
-        return run_graph
-
-    def _save_code(self, code: str) -> None:
-        self._code.append(code)
-        self._files_written += 1
-        self._save(f"output_code_{self._files_written}.py", code)
-
-    def _save(self, name: str, text: str) -> None:
-        if self.evidence is not None:
-            self.evidence.mkdir(parents=True, exist_ok=True)
-            (self.evidence / name).write_text(text, encoding="utf-8")
-
-
-def _describe(graph: fx.GraphModule, example_inputs: list[Any]) -> Graph:
-    targets = (node.target for node in graph.graph.nodes if node.op.startswith("call"))
-    return Graph(
-        Counter(getattr(target, "__name__", str(target)) for target in targets),
-        [
-            (tuple(value.shape), value.stride())
-            for value in example_inputs
-            if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-        ],
-        dynamo.has_symbolic_input(graph.graph),
-        dynamo.is_ddp_piece(graph),
-    )
-
-
-def _gap(one: Observation, other: Observation) -> float:
-    pairs = ((a.value, other[k].value) for k, a in one.items() if a.kind == "output" and k in other)
-    differences = (a.double() - b.cpu().double() for a, b in pairs if a.shape == b.shape)
-    return sum(float(difference.nan_to_num().abs().sum()) for difference in differences)

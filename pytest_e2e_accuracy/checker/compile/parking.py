@@ -6,14 +6,17 @@ error or a crash, never a wrong number, and the case then runs again without par
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.tensors import fingerprints, is_large
+from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.torch_compat import operators
 
 _BYTES_LOADED_PER_OPERATOR = 2**29
@@ -23,11 +26,11 @@ _BYTES_LOADED_PER_OPERATOR = 2**29
 class Parking:
     """The large weights of one copy of a model. They start parked."""
 
-    def __init__(self, original: nn.Module, device: torch.device, turns: Turns) -> None:
+    def __init__(self, plan: Plan, turns: Turns) -> None:
         self._turns = turns
-        self._originals = [weight for weight in original.parameters() if is_large(weight)]
+        self._originals = [weight for weight in plan.module.parameters() if is_large(weight)]
         self.weights = {
-            id(weight): nn.Parameter(operators.hollow(weight, device), weight.requires_grad)
+            id(weight): nn.Parameter(operators.hollow(weight, plan.device), weight.requires_grad)
             for weight in self._originals
         }
         """By the `id` of the original."""
@@ -35,7 +38,13 @@ class Parking:
         self._parked = set(self.weights)
         self._fingerprints: dict[int, int] = {}
         self._is_off_card = True
-        self.on_loaded: Callable[[], None] = lambda: None
+        self.instance = plan.instance(given=self.weights, is_parked=True)
+
+    @contextmanager
+    def around_forward(self, watching: AbstractContextManager[Any]) -> Iterator[None]:
+        with _BeforeEachOperator(self.resume), watching:
+            yield
+        self.resume()
 
     def resume(self) -> None:
         """Wait for a turn on the card, and load the weights."""
@@ -48,7 +57,7 @@ class Parking:
                 self.weights[key].data = self._memory_for(original).copy_(original.detach())
         self._parked = set()
         self._fingerprints = self._fingerprints or fingerprints(self.weights)
-        self.on_loaded()
+        self.instance.note_weights()
 
     def park(self, graph_inputs: Iterable[object], operator_count: int) -> None:
         """For the compilation of one graph, unless that is over before the weights were back."""
@@ -72,8 +81,9 @@ class Parking:
         self._is_off_card = True
         self._turns.leave()
 
-    def discard(self) -> None:
+    def close(self) -> None:
         """Dynamo's caches may hold on to the model for as long as they hold its code."""
+        self.instance.module.zero_grad()
         for memory in self._loaded.values():
             memory.untyped_storage().resize_(0)
 
@@ -86,11 +96,12 @@ class Parking:
         return memory
 
 
-class BeforeEachOperator(operators.OperatorMode):
+class _BeforeEachOperator(operators.OperatorMode):
     def __init__(self, prepare: Callable[[], None]) -> None:
         super().__init__()
         self._prepare = prepare
 
+    @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._prepare()
         return operator(*args, **kwargs)

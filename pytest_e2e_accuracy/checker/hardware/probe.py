@@ -14,6 +14,7 @@ import torch
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.compile import backends
+from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
 from pytest_e2e_accuracy.checker.hardware import devices, environment
 from pytest_e2e_accuracy.errors import InputError
 
@@ -28,8 +29,7 @@ def probe(case: Case) -> dict[str, Any]:
     doubt = ""
     try:
         backends.import_modules(case.imports)
-        backends.resolve_backend(case.backend)
-        backends.parse_options(case.options)
+        compilation_of(case.backend, case.options)
         missing = devices.missing_accelerator()
         if missing and case.device != "cpu":
             doubt = f"it saw no {missing} device"

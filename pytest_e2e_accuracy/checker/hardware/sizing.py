@@ -11,8 +11,10 @@ import torch
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
+from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.suites.workload import Footprint
 from pytest_e2e_accuracy.supervision import CONTEXT, GIB, USABLE_SHARE, Supervision
+from pytest_e2e_accuracy.variants import rows
 
 _WORKSPACE = GIB // 4
 _FRAGMENTATION = 1.15
@@ -33,6 +35,7 @@ class Sizing:
     """The bytes on the `host`, the most on the `card`, and what each stage adds there."""
     note: str = ""
     can_shrink: bool = False
+    is_a_guess: bool = False
 
 
 def size_case(
@@ -42,12 +45,12 @@ def size_case(
     reference_device: torch.device,
     supervision: Supervision,
 ) -> Sizing:
-    """`footprint` is None for a suite whose models come in one size. `host` has the memories."""
+    """`footprint` is None for a suite whose models come in one size."""
     if footprint is None:
         guess = {**estimate(case, _UNKNOWN_MODEL, device, reference_device), "host": 0, "card": 0}
         measured = supervision.measured.get("full", {})
         peaks = measured["peaks"] if measured.get("dtype") == case.dtype else {}
-        return Sizing("full", reference_device, guess | _with_margin(peaks))
+        return Sizing("full", reference_device, guess | _with_margin(peaks), is_a_guess=True)
     if case.size != "auto":
         choices = [(case.size, reference_device)]
     elif device == CPU:
@@ -61,7 +64,9 @@ def size_case(
     for number, (size, reference) in enumerate(choices, 1):
         sized = replace(case, size=size)
         measured = supervision.measured.get(size) if reference == device else None
-        needs = _corrected(sized, footprint(sized), device, reference, measured)
+        needs = _corrected(
+            sized, _under_variants(footprint(sized), case), device, reference, measured
+        )
         shortfall = _shortfall(size, needs, supervision)
         if shortfall is None and ran_out:
             shortfall, ran_out = f"at size {size} it ran out of memory", ran_out - 1
@@ -114,12 +119,22 @@ def estimate(
     return {**needs, "card": max(both_runs, *needs.values()), "host": kept_on_host}
 
 
-def footprint_of(module: torch.nn.Module, case: Case, eager_peak: int) -> Footprint:
-    """Of a model that has run. Whatever its weights and gradients do not explain is activations."""
-    sizes = [parameter.numel() for parameter in module.parameters()]
-    precision = PRECISIONS[case.dtype]
-    rest = eager_peak - sum(sizes) * precision.storage.itemsize * (1 + case.training)
-    return Footprint(sum(sizes), max(rest, 0) // precision.compute.itemsize, max(sizes, default=0))
+def needs_after_eager(plan: Plan, case: Case, peak: int) -> dict[str, int]:
+    """Whatever the weights and gradients do not explain of the run's peak is activations."""
+    sizes = [parameter.numel() for parameter in plan.module.parameters()]
+    rest = peak - sum(sizes) * plan.precision.storage.itemsize * (1 + case.training)
+    activations = max(rest, 0) // plan.precision.compute.itemsize
+    footprint = Footprint(sum(sizes), activations, max(sizes, default=0))
+    return estimate(case, _under_variants(footprint, case), plan.device, plan.reference_device)
+
+
+def _under_variants(footprint: Footprint, case: Case) -> Footprint:
+    for row in rows(case.variant):
+        copies = case.ranks if row.has_ranks else 1
+        parameters = int(footprint.parameters * row.weights * copies)
+        activations = int(footprint.activations * row.activations * copies)
+        footprint = replace(footprint, parameters=parameters, activations=activations)
+    return footprint
 
 
 def _corrected(

@@ -120,7 +120,8 @@ class Turns:
         peak = max(0, allocator.peak() - self._stage.kept) + self._elsewhere
         allocator.trim()
         allocator.reset_peak()
-        allocator.close(self._supervision.card_memory or 2**62)
+        if self._grant or self._supervision.card_memory:  # A caller's own limit stays.
+            allocator.close(self._supervision.card_memory or 2**62)
         began, self._since, self._elsewhere = self._since, time.perf_counter(), 0
         seconds, waiting = round(self._since - began, 3), round(self._stage.waiting, 3)
         self.stages.append(replace(self._stage, seconds=seconds, waiting=waiting, peak=peak))

@@ -5,18 +5,22 @@ from __future__ import annotations
 import copy
 import types
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors
+from pytest_e2e_accuracy.torch_compat import dynamo, precompiled
 
 T = TypeVar("T")
 Memo = dict[int, Any]
 
 
+@runs_their_code
 def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
     """A copy that keeps the strides and the dynamic marks, which both decide what is compiled."""
     if dtype == torch.float64 and tensor.is_complex():
@@ -35,6 +39,7 @@ def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> 
     return _with_marks(result, tensor)
 
 
+@runs_their_code
 def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype) -> T:
     """Inputs that share memory, with each other or by expansion, do so in the copy too."""
     groups: dict[tuple[int, torch.dtype] | int, dict[int, Tensor]] = defaultdict(dict)
@@ -56,8 +61,12 @@ def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype) -> T:
     return copy.deepcopy(inputs, memo)
 
 
+@runs_their_code
 def copy_module(
-    module: nn.Module, device: torch.device, dtype: torch.dtype, given: Memo | None = None
+    module: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    given: Mapping[int, Tensor] | None = None,
 ) -> nn.Module:
     """As `deepcopy(module).to(device, dtype)`, without ever holding a third copy.
 
@@ -84,8 +93,11 @@ def copy_module(
     except TypeError:
         result = copy.deepcopy(module, memo := tensors | _uncopyable(module, tensors))
     for submodule in result.modules():
-        # `Module.compile()` would make the eager runs compiled ones, of the original weights.
-        vars(submodule).pop("_compiled_call_impl", None)
+        # What is already compiled would stay bound to the original weights.
+        vars(submodule).pop(precompiled.COMPILED_CALL, None)
+        for name, value in vars(submodule).items():
+            if isinstance(value, types.FunctionType) and value is not precompiled.uncompiled(value):
+                vars(submodule)[name] = copy.deepcopy(precompiled.uncompiled(value), memo)
         _rebind_closures(vars(submodule), memo)
     return result
 
@@ -125,7 +137,7 @@ def _rebound(cell: types.CellType, memo: Memo) -> types.CellType:
 
 
 def _with_marks(result: Tensor, original: Tensor) -> Tensor:
-    vars(result).update({k: v for k, v in vars(original).items() if k.startswith("_dynamo")})
+    vars(result).update(dynamo.marks_of(original))
     return result
 
 

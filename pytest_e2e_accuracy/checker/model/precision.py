@@ -36,3 +36,9 @@ PRECISIONS = {
     "amp_fp16": Precision(torch.float32, torch.float16, 2.0**-11),
 }
 FLOAT64 = Precision(torch.float64, torch.float64, 2.0**-48)
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    """Of one tensor, such as a kernel's."""
+    units = {precision.compute: precision.unit for precision in PRECISIONS.values()}
+    return units.get(dtype, units[torch.float32])

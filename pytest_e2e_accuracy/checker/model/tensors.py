@@ -13,6 +13,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from pytest_e2e_accuracy.attribution import runs_their_code
+
 T = TypeVar("T")
 _LARGE = 2**18
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -62,6 +64,7 @@ def distinct_tensors(value: object) -> list[Tensor]:
     return list({id(tensor): tensor for _, tensor in named_tensors(value)}.values())
 
 
+@runs_their_code
 def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
     """A deep copy of `value` with `function` applied once to each distinct tensor."""
     return copy.deepcopy(value, {id(t): function(t) for t in distinct_tensors(value)})

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.randomness import dropout_sites
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import VANISHING_RATE
 from pytest_e2e_accuracy.checker.randomness.tape import (
@@ -80,6 +81,7 @@ class _DropoutPlayer(TorchFunctionMode):
         super().__init__()
         self._player = player
 
+    @runs_their_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         attention_rate = dropout_sites.ATTENTION_RATE.get(func)

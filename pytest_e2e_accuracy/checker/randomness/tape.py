@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import VANISHING_RATE
 from pytest_e2e_accuracy.torch_compat.operators import OperatorMode, named_arguments, operator_name
 
@@ -53,6 +54,7 @@ class Watcher(OperatorMode):
         super().__init__()
         self.attention_kernels: set[str] = set()
 
+    @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
         self.saw(operator, args, kwargs, result)

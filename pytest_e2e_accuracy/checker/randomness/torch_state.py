@@ -14,9 +14,14 @@ import torch
 @contextmanager
 def restored_generators() -> Iterator[None]:
     states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    card = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
+    is_in_use = hasattr(card, "get_rng_state_all") and card.is_initialized()
+    on_cards = card.get_rng_state_all() if is_in_use else None
     try:
         yield
     finally:
+        if on_cards:
+            card.set_rng_state_all(on_cards)
         random.setstate(states[0])
         numpy.random.set_state(states[1])
         torch.set_rng_state(states[2])

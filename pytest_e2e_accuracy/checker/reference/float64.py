@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.torch_compat.operators import OperatorMode, is_mutating, map_arguments
 
 _WIDER = {
@@ -19,6 +20,7 @@ _WIDER = {
 
 
 class _Widening(OperatorMode):
+    @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("dtype") in _WIDER:
             kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}

@@ -10,9 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.torch_compat.operators import (
+    CAST,
+    COPIES,
+    SOFTMAX_BACKWARD,
     OperatorMode,
     is_mutating,
     map_arguments,
@@ -50,10 +54,11 @@ class _RandomRounding(OperatorMode):
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
+    @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _computes(operator) or not any(isinstance(a, Tensor | list | tuple) for a in args):
             return operator(*args, **kwargs)
-        if operator is torch.ops.aten._softmax_backward_data.default:
+        if operator is SOFTMAX_BACKWARD:
             return self._softmax_backward(*args)
         if self._narrow == torch.float32 and _truncates(operator, args, kwargs):
             return operator(self._snapped(args[0]), **kwargs)
@@ -152,7 +157,7 @@ def _computes(operator: Any) -> bool:
     return not (
         operator.is_view
         or torch.Tag.inplace_view in operator.tags
-        or name in ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
+        or name in COPIES
         or "empty" in name
         or torch.Tag.nondeterministic_seeded in operator.tags
     )
@@ -160,9 +165,7 @@ def _computes(operator: Any) -> bool:
 
 def _truncates(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     to_integer = kwargs.get("dtype") in (torch.int32, torch.int64)
-    return (
-        operator is torch.ops.aten._to_copy.default and to_integer and args[0].is_floating_point()
-    )
+    return operator is CAST and to_integer and args[0].is_floating_point()
 
 
 def _as_list(result: Any) -> list[Any]:

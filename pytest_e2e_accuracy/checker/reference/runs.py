@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
 from pytest_e2e_accuracy.checker.model.precision import FLOAT64
-from pytest_e2e_accuracy.checker.model.step import Observation
-from pytest_e2e_accuracy.checker.model.subject import Subject
 from pytest_e2e_accuracy.checker.model.tensors import is_large, named_tensors
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.randomness.replaying import replay
 from pytest_e2e_accuracy.checker.randomness.tape import ReplayError, Tape
 from pytest_e2e_accuracy.checker.reference.float64 import everything_in_float64
 from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
@@ -25,10 +29,23 @@ class NoReferenceError(Exception):
 
 
 @dataclass
+class Remarks:
+    """What a check's uncompiled runs turned out to do."""
+
+    reference_device: torch.device
+    attention: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """The fused attention kernels that each kind of run used."""
+    dropouts: Counter[str] = field(default_factory=Counter)
+    kept_casts: bool = False
+    """The float64 run worked only with the model's own casts to narrower types left in."""
+
+
+@dataclass
 class ReferenceRuns:
-    subject: Subject
+    plan: Plan
     tapes: Sequence[Tape]
     call: int
+    remarks: Remarks
 
     def value(self, observation: Observation, key: str) -> Tensor | None:
         """A run reports an input or a parameter only if it has changed it."""
@@ -36,54 +53,56 @@ class ReferenceRuns:
 
     @cached_property
     def buffers(self) -> dict[str, Tensor]:
-        return dict(self.subject.module.named_buffers())
+        return dict(self.plan.module.named_buffers())
 
     @cached_property
     def initial(self) -> dict[str, Tensor]:
-        inputs = named_tensors(self.subject.steps[self.call].inputs, "input")
-        return {k: v.detach() for k, v in (*inputs, *self.subject.module.named_parameters())}
+        inputs = named_tensors(self.plan.calls[self.call].inputs, "input")
+        return {k: v.detach() for k, v in (*inputs, *self.plan.module.named_parameters())}
 
-    def reference(self) -> Observation:
-        subject, first_error = self.subject, None
-        if any(map(is_large, subject.module.parameters())):
+    def float64(self) -> Observation:
+        plan, remarks, first_error = self.plan, self.remarks, None
+        devices = list(dict.fromkeys((remarks.reference_device, CPU)))
+        # A model may change its weights, and so need real ones. Some devices lack single float64
+        # operators. Some models reinterpret float32 bits.
+        ways = [(devices[0], True, True)] if any(map(is_large, plan.module.parameters())) else []
+        ways += [(device, widen, False) for widen in (True, False) for device in devices]
+        for device, widen, lean in ways:
             try:
-                return self._in_float64(subject.reference_device, widen=True, lean=True)
-            except Exception as error:  # The model may change its weights, or take their address.
+                weights = plan.weights.wide(plan.module, device) if lean else None
+                arithmetic = everything_in_float64() if widen else None
+                instance = plan.instance(FLOAT64, device, weights)
+                observation = self._observe("reference", instance, arithmetic)
+            except Exception as error:
                 if is_out_of_memory(error):
                     raise
-        # Some devices lack single float64 operators, and some models reinterpret float32 bits.
-        for widen in (True, False):
-            for device in dict.fromkeys((subject.reference_device, CPU)):
-                try:
-                    observation = self._in_float64(device, widen=widen)
-                except Exception as error:
-                    if is_out_of_memory(error):
-                        raise
-                    first_error = first_error or error
-                else:
-                    subject.reference_device = device
-                    return observation
+                first_error = first_error or (None if lean else error)
+            else:
+                remarks.reference_device = device
+                remarks.kept_casts |= not widen
+                return observation
         raise NoReferenceError from first_error
 
-    def _in_float64(self, device: torch.device, *, widen: bool, lean: bool = False) -> Observation:
-        subject = self.subject
-        weights = subject.weights.wide(subject.module, device) if lean else None
-        instance = subject.instance(FLOAT64, device, weights)
-        arithmetic = everything_in_float64() if widen else None
-        return subject.observe(self.call, self.tapes, "reference", instance, arithmetic)
-
-    def eager(self, repetition: int = 0) -> Observation:
-        """Should be the same for each `repetition`, which tells the runs apart for a cache."""
-        return self.subject.observe(self.call, self.tapes, "eager", self.subject.instance())
+    def eager(self) -> Observation:
+        return self._observe("eager", self.plan.instance())
 
     def rounded(self, sample: int) -> Observation:
-        subject = self.subject
-        needs_float64 = subject.precision.compute == torch.float32
-        instance = subject.instance(device=subject.reference_device if needs_float64 else None)
-        arithmetic = random_rounding(subject.precision, seed=sample)
+        plan = self.plan
+        needs_float64 = plan.precision.compute == torch.float32
+        instance = plan.instance(device=self.remarks.reference_device if needs_float64 else None)
         try:
-            return subject.observe(self.call, self.tapes, "rounded", instance, arithmetic)
+            return self._observe("", instance, random_rounding(plan.precision, seed=sample))
         except (RuntimeError, ValueError, AssertionError, ReplayError) as error:
             if is_out_of_memory(error):
                 raise
             return {}  # Noise can trip a model's own checks. Fewer samples only tighten the bound.
+
+    def _observe(
+        self, run: str, instance: Instance, arithmetic: AbstractContextManager[Any] | None = None
+    ) -> Observation:
+        with arithmetic or nullcontext():
+            observation, player = replay(self.plan, self.tapes, self.call, instance)
+        if run:
+            self.remarks.attention[run] |= player.attention_kernels
+            self.remarks.dropouts = player.dropouts
+        return observation

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_e2e_accuracy.torch_compat.operators import map_arguments, written_arguments
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.torch_compat.operators import (
+    map_arguments,
+    without_memory,
+    written_arguments,
+)
 
 
 class Widened(Tensor):
@@ -17,18 +22,12 @@ class Widened(Tensor):
 
     @staticmethod
     def __new__(cls: Any, narrow: Tensor) -> Widened:
-        wide: Widened = Tensor._make_wrapper_subclass(
-            cls,
-            narrow.shape,
-            narrow.stride(),
-            narrow.storage_offset(),
-            dtype=torch.float64,
-            device=narrow.device,
-        )
+        wide: Widened = without_memory(cls, narrow, torch.float64)
         wide.stored = narrow
         return wide
 
     @classmethod
+    @runs_their_code
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.checker.plan import Plan
 
 
-def find_blocks(subject: Subject) -> list[str]:
+def find_blocks(plan: Plan) -> list[str]:
     """The paths of those that are called and have weights, none of which they share."""
-    instance = subject.instance()
+    instance = plan.instance()
     model, called = instance.module, set()
     for submodule in model.modules():
         submodule.register_forward_pre_hook(lambda module, args: called.add(module))
-    instance.run(subject.steps[0])
+    instance.run(plan.calls[0])
     owners = _owners(model)
     for candidates in (_list_members(model), model.named_children()):
         blocks = [

@@ -4,44 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pytest_e2e_accuracy.checker.compile.backends import Backend
-from pytest_e2e_accuracy.checker.compile.compiler import CompiledRun, Compiler
-from pytest_e2e_accuracy.checker.model.subject import Subject
-from pytest_e2e_accuracy.checker.procedure import NoEffectError, Procedure
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.plan import NoEffectError, Plan
 from pytest_e2e_accuracy.checker.variants.blocks import find_blocks
 from pytest_e2e_accuracy.torch_compat import configs, dynamo, operators
 
 
-class Checkpointing(Procedure):
-    _blocks: list[str]
-
-    def rehearse(self, subject: Subject) -> None:
-        subject.rehearse()
-        self._blocks = find_blocks(subject) or [""]
-
-    def run(self, compiler: Compiler, subject: Subject) -> CompiledRun:
-        with configs.side_effects_in_checkpoints():
-            return compiler.run(subject)
-
-    def compile(self, module: nn.Module, backend: Backend) -> Callable[..., Any]:
-        for path in self._blocks:
-            block = module.get_submodule(path)
-            block.forward = _checkpointed(block)
-        return super().compile(module, backend)
-
-    def effect(self, compiled: CompiledRun) -> str:
-        count = sum(graph.operators[dynamo.CHECKPOINT] for graph in compiled.graphs_by_call[-1])
-        if not count:
-            raise NoEffectError("Dynamo captured no checkpointed block whole")
-        return f"Checkpointed regions in compiled graphs: {count}."
+def checkpointing(plan: Plan) -> Plan:
+    edit = partial(_checkpoint_blocks, find_blocks(plan) or [""])
+    plan = plan.compiled(edits=(*plan.compilation.edits, edit))
+    plan = plan.with_settings(configs.SIDE_EFFECTS_IN_CHECKPOINTS)
+    return plan.with_effect("checkpointing", _effect)
 
 
+def _effect(compiled: CompiledRun) -> str:
+    count = sum(graph.operators[dynamo.CHECKPOINT] for graph in compiled.graphs_by_call[-1])
+    if not count:
+        raise NoEffectError("Dynamo captured no checkpointed block whole")
+    return f"Checkpointed regions in compiled graphs: {count}."
+
+
+def _checkpoint_blocks(paths: list[str], module: nn.Module) -> None:
+    for block in map(module.get_submodule, paths):
+        block.forward = _checkpointed(block)
+
+
+@runs_their_code
 def _checkpointed(block: nn.Module) -> Callable[..., Any]:
     forward = block.forward
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,70 +9,49 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.compile.backends import Backend
-from pytest_e2e_accuracy.checker.compile.compiler import CompiledRun, Compiler
-from pytest_e2e_accuracy.checker.hardware.devices import CPU
-from pytest_e2e_accuracy.checker.model.step import Observed
-from pytest_e2e_accuracy.checker.model.subject import Subject
-from pytest_e2e_accuracy.checker.procedure import NoEffectError, Procedure
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.compile.compilation import Tally
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
+from pytest_e2e_accuracy.checker.plan import NoEffectError, Plan
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import ATTENTION_RATE
-from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
+from pytest_e2e_accuracy.torch_compat import precompiled
 
 
-class EagerDevice(Procedure):
-    uses_dynamo = False
-    _calls: Counter[str]
-    """By the type of device that has the result."""
+def eager_device(plan: Plan) -> Plan:
+    plan = replace(plan, eager_on_cpu=True).compiled(entry=_counted, uses_dynamo=False)
+    return plan.with_effect("eager_device", _effect)
 
-    def adjusted(self, case: Case) -> Case:
-        # A suspect costs up to 64 more runs, all of them on the CPU.
-        size = "shallow" if case.size == "auto" and not case.pretrained else case.size
-        return replace(case, reference_device="cpu", size=size)
 
-    def run(self, compiler: Compiler, subject: Subject) -> CompiledRun:
-        compiled = compiler.run(subject)
-        if subject.precision.autocast:
-            # Each device has its own list of what autocast keeps in float32.
-            on_cpu = subject.instance(device=CPU).run(subject.steps[0])
-            for observation in compiled.observations:
-                for key, (kind, value) in observation.items():
-                    if key in on_cpu and value.is_floating_point():
-                        observation[key] = Observed(kind, value.to(on_cpu[key].value.dtype))
-        return compiled
+@runs_their_code
+def _counted(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with precompiled.ignored(), _Counting(compiler.tally):
+            return module(*args, **kwargs)
 
-    def compile(self, module: nn.Module, backend: Backend) -> Callable[..., Any]:
-        self._calls = Counter()
+    return call
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with _Counting(self._calls):
-                return module(*args, **kwargs)
 
-        return call
-
-    def reference_runs(self, subject: Subject, compiled: CompiledRun) -> list[ReferenceRuns]:
-        subject.attention.pop("eager", None)
-        return super().reference_runs(replace(subject, device=CPU), compiled)
-
-    def effect(self, compiled: CompiledRun) -> str:
-        device = self.case.device.partition(":")[0]
-        if not self._calls[device]:
-            raise NoEffectError(f"the model computed nothing on {device}")
-        return f"Calls that ran on {device}, without a compiler: {self._calls[device]}."
+def _effect(compiled: CompiledRun) -> str:
+    device = compiled.plan.device.type
+    if not (count := compiled.tally.total(device)):
+        raise NoEffectError(f"the model computed nothing on {device}")
+    return f"Calls that ran on {device}, without a compiler: {count}."
 
 
 class _Counting(TorchFunctionMode):
     """Also takes the dropout out of attention, whose mask no other device could be given."""
 
-    def __init__(self, calls: Counter[str]) -> None:
+    def __init__(self, tally: Tally) -> None:
         super().__init__()
-        self._calls = calls
+        self._tally = tally
 
+    @runs_their_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (rate := ATTENTION_RATE.get(func)) and rate.get(args, kwargs):
             args, kwargs = rate.replaced(args, kwargs, 0.0)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            self._calls[result.device.type] += 1
+            self._tally.add(result.device.type)
         return result

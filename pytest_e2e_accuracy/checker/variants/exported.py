@@ -4,93 +4,81 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pytest_e2e_accuracy.checker.compile.backends import Backend
-from pytest_e2e_accuracy.checker.compile.compiler import CompiledRun, Compiler
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
 from pytest_e2e_accuracy.checker.model.copying import copy_inputs
-from pytest_e2e_accuracy.checker.model.step import call_with, named_outputs, unchanged
-from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.checker.model.instance import call_with, named_outputs, unchanged
 from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, map_tensors
-from pytest_e2e_accuracy.checker.procedure import NoEffectError, NotApplicableError, Procedure
+from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan
 from pytest_e2e_accuracy.suites.workload import Inputs
 from pytest_e2e_accuracy.torch_compat import inductor, operators
 
 
-class Export(Procedure):
-    uses_dynamo = False
-    _subject: Subject
-    _changing_buffers: list[str]
-    _operators = 0
-
-    def rehearse(self, subject: Subject) -> None:
-        if operators.has_forward_hooks(subject.module):
-            raise NotApplicableError("hooks on the model itself would see flattened arguments")
-        subject.rehearse()
-        self._subject = subject
-        observation = subject.instance().run(subject.steps[0])
-        self._changing_buffers = [
-            name
-            for name, buffer in subject.module.named_buffers()
-            if name in observation and not unchanged(observation[name].value, buffer)
-        ]
-
-    def run(self, compiler: Compiler, subject: Subject) -> CompiledRun:
-        compiled = compiler.run(subject)
-        counts = {**compiled.counts, "graphs": 1, "calls_captured": self._operators}
-        return replace(compiled, counts=counts)
-
-    def compile(self, module: nn.Module, backend: Backend) -> Callable[..., Any]:
-        subject, names = self._subject, self._changing_buffers
-        example = copy_inputs(subject.steps[0].inputs, subject.device, subject.precision.storage)
-        _flatten(module.eval(), example, names)
-        with torch.no_grad(), subject.precision.autocasting(subject.device):
-            program = torch.export.export(module, tuple(distinct_tensors(example)))
-            self._operators = sum(node.op == "call_function" for node in program.graph.nodes)
-            run = self._runnable(program)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            outputs, buffers = run(*distinct_tensors((args, kwargs)))
-            for name, value in zip(names, buffers, strict=True):
-                owner, _, attribute = name.rpartition(".")
-                setattr(module.get_submodule(owner), attribute, value)
-            return outputs
-
-        return call
-
-    def _runnable(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
-        return program.module()
-
-    def effect(self, compiled: CompiledRun) -> str:
-        if not self._operators:
-            raise NoEffectError("the exported program has no operator")
-        return f"Operators in the exported program: {self._operators}."
+def export(plan: Plan, *, is_packaged: bool = False) -> Plan:
+    if operators.has_forward_hooks(plan.module):
+        raise NotApplicableError("hooks on the model itself would see flattened arguments")
+    observation = plan.instance().run(plan.calls[0])
+    changing = [
+        name
+        for name, buffer in plan.module.named_buffers()
+        if name in observation and not unchanged(observation[name].value, buffer)
+    ]
+    entry = partial(_exported, plan, changing, is_packaged)
+    name = "aot_inductor" if is_packaged else "export"
+    return plan.compiled(entry=entry, uses_dynamo=False).with_effect(name, _effect)
 
 
-class AotInductor(Export):
-    _package_bytes = 0
+def aot_inductor(plan: Plan) -> Plan:
+    return export(plan, is_packaged=True)
 
-    def _runnable(self, program: torch.export.ExportedProgram) -> Callable[..., Any]:
-        with tempfile.TemporaryDirectory() as folder:
-            package = Path(folder, "model.pt2")
-            loaded = inductor.package_and_load(program, package)
-            self._package_bytes = package.stat().st_size
 
-        def run(*tensors: Tensor) -> Any:
-            # The casts are compiled in, and where a package is served there is no autocast.
-            with torch.autocast(self._subject.device.type, enabled=False):
-                return loaded(*tensors)
+@runs_their_code
+def _exported(
+    plan: Plan, changing: list[str], is_packaged: bool, module: nn.Module, compiler: Compiler
+) -> Callable[..., Any]:
+    example = copy_inputs(plan.calls[0].inputs, plan.device, plan.precision.storage)
+    _flatten(module.eval(), example, changing)
+    with torch.no_grad(), plan.precision.autocasting(plan.device):
+        program = torch.export.export(module, tuple(distinct_tensors(example)))
+        run = _reloaded(program, plan.device, compiler) if is_packaged else program.module()
+    compiler.tally.add("graphs")
+    compiler.tally.add("calls_captured", sum(n.op == "call_function" for n in program.graph.nodes))
 
-        return run
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outputs, buffers = run(*distinct_tensors((args, kwargs)))
+        for name, value in zip(changing, buffers, strict=True):
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, value)
+        return outputs
 
-    def effect(self, compiled: CompiledRun) -> str:
-        size = f"{self._package_bytes / 2**20:.1f} MiB"
-        return f"{super().effect(compiled)} It ran from a reloaded package of {size}."
+    return call
+
+
+def _reloaded(
+    program: torch.export.ExportedProgram, device: torch.device, compiler: Compiler
+) -> Callable[..., Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(folder, "model.pt2")
+        loaded = inductor.package_and_load(program, package)
+        compiler.tally.add("package bytes", package.stat().st_size)
+    # The casts are compiled in, and where a package is served there is no autocast.
+    return torch.autocast(device.type, enabled=False)(loaded)  # type: ignore[no-any-return]
+
+
+def _effect(compiled: CompiledRun) -> str:
+    if not (count := compiled.tally.total("calls_captured")):
+        raise NoEffectError("the exported program has no operator")
+    size = compiled.tally.total("package bytes") / 2**20
+    package = f" It ran from a reloaded package of {size:.1f} MiB." if size else ""
+    return f"Operators in the exported program: {count}.{package}"
 
 
 def _flatten(model: nn.Module, example: Inputs, buffers: list[str]) -> None:

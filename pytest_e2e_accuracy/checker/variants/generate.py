@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pytest_e2e_accuracy.checker.compile.backends import Backend, telling
-from pytest_e2e_accuracy.checker.compile.compiler import CompiledRun
-from pytest_e2e_accuracy.checker.model.subject import Subject
-from pytest_e2e_accuracy.checker.procedure import NoEffectError, NotApplicableError, Procedure
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.compile.backends import telling
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
+from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan
 from pytest_e2e_accuracy.suites.workload import Inputs
 
 NEW_TOKENS = 4
@@ -20,54 +22,53 @@ _TOKENS = ("decoder_input_ids", "input_ids")
 _NOT_FOR_GENERATE = ("labels", "token_type_ids", "decoder_attention_mask")
 
 
-class Generate(Procedure):
-    _compiled_steps: list[bool]
+def generate(plan: Plan) -> Plan:
+    model: Any = plan.module
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        raise NotApplicableError("the model does not generate text")
+    plan = replace(plan, module=_Decoding(model)).with_inputs(_prompt_and_continuation)
+    plan.instance().run(plan.calls[0])  # It may turn out to have no cache.
+    return plan.compiled(entry=_compiled_steps).with_effect("generate", _effect)
 
-    def rehearse(self, subject: Subject) -> None:
-        model: Any = subject.module
-        if not (hasattr(model, "can_generate") and model.can_generate()):
-            raise NotApplicableError("the model does not generate text")
-        for step in subject.steps:
-            step.inputs = _prompt_and_continuation(step.inputs)
-        subject.module = _Decoding(model)
-        subject.rehearse()
 
-    def compile(self, module: nn.Module, backend: Backend) -> Callable[..., Any]:
-        def note_step(args: object) -> None:
-            self._compiled_steps[-1] = True
+@runs_their_code
+def _compiled_steps(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+    model, graphs_run = module.get_submodule("model"), list[None]()
+    backend = telling(compiler.backend, lambda args: graphs_run.append(None))
+    forward = compiler.compile(model.forward, backend)
 
-        model = module.get_submodule("model")
-        forward = torch.compile(model.forward, backend=telling(backend, note_step))
+    # `generate` reads the signature to learn what to pass.
+    @functools.wraps(model.forward)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        graphs_run.clear()
+        result = forward(*args, **kwargs)
+        compiler.tally.add("eager steps", not graphs_run)
+        return result
 
-        # `generate` reads the signature to learn what to pass.
-        @functools.wraps(model.forward)
-        def step(*args: Any, **kwargs: Any) -> Any:
-            self._compiled_steps.append(False)
-            return forward(*args, **kwargs)
+    model.forward = step
+    return module
 
-        self._compiled_steps = []
-        model.forward = step
-        return module
 
-    def effect(self, compiled: CompiledRun) -> str:
-        if not all(self._compiled_steps):
-            raise NoEffectError("some decoding steps ran no compiled graph")
-        return f"Compiled steps after the prompt, each of one token on a cache: {NEW_TOKENS - 1}."
+def _effect(compiled: CompiledRun) -> str:
+    if compiled.tally.total("eager steps"):
+        raise NoEffectError("some decoding steps ran no compiled graph")
+    return f"Compiled steps after the prompt, each of one token on a cache: {NEW_TOKENS - 1}."
 
 
 class _Decoding(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+
+    @runs_their_code
+    def forward(self, forced: Tensor, **prompt: Any) -> dict[str, Tensor]:
+        model, tokens, fed = self.model, iter(forced.unbind(dim=1)), []
         # Published defaults would sample, search with beams or stop early.
         published = model.generation_config
         model.generation_config = type(published)(
             pad_token_id=published.pad_token_id,
             decoder_start_token_id=published.decoder_start_token_id or 0,
         )
-
-    def forward(self, forced: Tensor, **prompt: Any) -> dict[str, Tensor]:
-        model, tokens, fed = self.model, iter(forced.unbind(dim=1)), []
 
         def force(_: Tensor, scores: Tensor) -> Tensor:
             return torch.zeros_like(scores).scatter(1, next(tokens)[:, None], 1.0)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_e2e_accuracy.checker.compile.backends import Backend
-from pytest_e2e_accuracy.checker.compile.compiler import CompiledRun
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
+from pytest_e2e_accuracy.checker.model.call import Call
+from pytest_e2e_accuracy.checker.model.instance import Observation
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
-from pytest_e2e_accuracy.checker.model.step import Observation, Step
-from pytest_e2e_accuracy.checker.model.subject import Subject
-from pytest_e2e_accuracy.checker.procedure import NoEffectError, NotApplicableError, Procedure
-from pytest_e2e_accuracy.suites.workload import Footprint
+from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan
 
 # Far from a real run's, so that each term moves a half-precision weight by more than rounding
 # does, and no squared gradient underflows. The gradients are fixed, so nothing can diverge.
@@ -25,44 +25,44 @@ _LARGEST_GRADIENT = 32
 _STATE = ("exp_avg", "exp_avg_sq")
 
 
-class Optimizer(Procedure):
-    def footprint(self, plain: Footprint) -> Footprint:
-        # Weights, gradients, two moments and a temporary, where a plain case has the first two.
-        return replace(plain, parameters=plain.parameters * 5 // 2)
-
-    def sequel(self, subject: Subject, compiled: CompiledRun) -> tuple[Procedure, Subject]:
-        weights = {
-            name: parameter
-            for name, parameter in subject.module.named_parameters()
-            if all(f"{name}.grad" in observation for observation in compiled.observations)
-        }
-        if not weights:
-            raise NotApplicableError("no weight of the model has a gradient")
-        steps = [
-            Step(_gradients(observation, weights), training=False, seed=step.seed)
-            for step, observation in zip(subject.steps, compiled.observations, strict=True)
-        ]
-        # Under autocast, the weights and so the optimizer are in float32.
-        precision = PRECISIONS["float32"] if subject.precision.autocast else subject.precision
-        devices = subject.device, subject.reference_device
-        stepper = Subject(_Stepper(weights), steps, precision, *devices, notes=subject.notes)
-        return _OptimizerStep(self.case), stepper
+def optimizer(plan: Plan) -> Plan:
+    return replace(plan, follow_up=_plan_of_the_step)
 
 
-class _OptimizerStep(Procedure):
-    def rehearse(self, subject: Subject) -> None:
-        subject.instance().run(subject.steps[0])
+def _plan_of_the_step(compiled: CompiledRun) -> Plan:
+    plan, observations = compiled.plan, compiled.observations[:2]
+    weights = {
+        name: parameter
+        for name, parameter in plan.module.named_parameters()
+        if all(f"{name}.grad" in observation for observation in observations)
+    }
+    if not weights:
+        raise NotApplicableError("optimizer does not apply: no weight of the model has a gradient")
+    calls = tuple(
+        Call(_gradients(observation, weights), training=False, seed=call.seed)
+        for call, observation in zip(plan.calls, observations, strict=False)
+    )
+    # Under autocast, the weights and so the optimizer are in float32.
+    precision = PRECISIONS["float32"] if plan.precision.autocast else plan.precision
+    # The step has graph breaks of its own, which `fullgraph` would refuse.
+    compilation = replace(plan.compilation, arguments={}, edits=(), entry=_compiled_step)
+    devices = plan.device, plan.reference_device
+    step = Plan(_Stepper(weights), calls, precision, *devices, compilation, plan.tolerance)
+    step.instance().run(calls[0])
+    return step.with_effect("optimizer", _effect)
 
-    def compile(self, module: nn.Module, backend: Backend) -> Callable[..., Any]:
-        vars(module)["step"] = torch.compile(module.step, backend=backend)  # type: ignore[arg-type]
-        return module
 
-    def effect(self, compiled: CompiledRun) -> str:
-        names = (name for graph in compiled.graphs_by_call[-1] for name in graph.operators)
-        if not any("sqrt" in name for name in names):
-            raise NoEffectError("Dynamo did not capture the optimizer's arithmetic")
-        weights = len(compiled.observations[-1]) // (len(_STATE) + 1)
-        return f"Weights that took two compiled steps of AdamW: {weights}."
+def _compiled_step(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+    vars(module)["step"] = compiler.compile(_Stepper.step)
+    return module
+
+
+def _effect(compiled: CompiledRun) -> str:
+    names = (name for graph in compiled.graphs_by_call[-1] for name in graph.operators)
+    if not any("sqrt" in name for name in names):
+        raise NoEffectError("Dynamo did not capture the optimizer's arithmetic")
+    weights = len(compiled.observations[-1]) // (len(_STATE) + 1)
+    return f"Weights that took two compiled steps of AdamW: {weights}."
 
 
 class _Stepper(nn.Module):
@@ -74,6 +74,7 @@ class _Stepper(nn.Module):
         self.weights = nn.ParameterList(weights.values())
         self.optimizer: torch.optim.Optimizer | None = None
 
+    @runs_their_code
     def forward(self, *gradients: Tensor) -> dict[str, Tensor]:
         if self.optimizer is None:
             # Apart from the module's own, which would otherwise be reported a second time.
@@ -90,6 +91,7 @@ class _Stepper(nn.Module):
         return results
 
     @staticmethod
+    @runs_their_code
     def step(optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()
 

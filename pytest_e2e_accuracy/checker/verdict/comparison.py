@@ -14,7 +14,7 @@ from pytest_e2e_accuracy.result import Finding, Verdict
 
 REFERENCE_NOT_FINITE = "the float64 reference is not finite"
 # A few samples miss some of the near-ties, in proportion to those that they find.
-_UNSEEN_TIES = 0.25
+UNSEEN_TIES = 0.25
 
 
 class Suspect(Protocol):
@@ -137,7 +137,7 @@ class _DiscreteSuspect:
         ties = int(self._tipped.sum())
         unexplained = int((self._wrong & ~self._tipped & ~self._as_eager).sum())
         eager_error = int((self._eager != self._reference).sum()) / count
-        allowed = int(_UNSEEN_TIES * ties)
+        allowed = int(UNSEEN_TIES * ties)
         if unexplained > allowed:
             verdict, note = Verdict.FAIL, f"{int(self._wrong.sum())} of {count} values differ"
         elif self.is_exact:
@@ -162,7 +162,7 @@ class _DiscreteSuspect:
         if again is None or again.shape != self._eager.shape:
             return True
         changed = (again.cpu() != self._eager) & ~self._tipped
-        return int(changed.sum()) > _UNSEEN_TIES * int(self._tipped.sum())
+        return int(changed.sum()) > UNSEEN_TIES * int(self._tipped.sum())
 
     def reference_differs(self, again: Tensor | None) -> bool:
         return again is None or not torch.equal(again.cpu(), self._reference)

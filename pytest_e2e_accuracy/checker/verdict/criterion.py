@@ -18,7 +18,7 @@ PART_FACTORS = Distance(tensor=1.0, scale=1.0, row=1.4, column=1.4, element=1.4)
 CANCELLATION_FACTOR = 4.0
 """On top, for a key that is zero: what is left of a sum depends much on its order."""
 LOOSE_UNITS = 8.0
-"""Eager is no yardstick for a key where its error is above this."""
+"""Where eager's own error is above this, it does not widen the bound."""
 COARSEST_BOUND = 0.5
 """A bound above this share of the key itself checks nothing."""
 SHARED_FAULT_FACTORS = Distance(tensor=2.0, scale=4.0, row=4.0, column=4.0, element=4.0)
@@ -58,7 +58,7 @@ class Criterion:
     def second_look(self, evidence: Evidence) -> Finding:
         """More samples can only widen the bound, so only a failure needs them all."""
         compiled, eager, loose = evidence.compiled, evidence.eager, self._is_loose(evidence)
-        bound = self._rounding_bound(evidence)
+        bound = self.rounding_bound(evidence)
         cancels = self._cancels(evidence)
         resolves = cancels or bound.tensor <= self.tolerance * COARSEST_BOUND * evidence.size.tensor
 
@@ -74,7 +74,9 @@ class Criterion:
                 return conclude(Verdict.UNCHECKED, "rounding alone swamps it")
             return conclude(Verdict.PASS, _CANCELS if cancels else "within sampled rounding")
         if loose and math.isinf(eager.tensor) and not evidence.samples:
-            return conclude(Verdict.UNCHECKED, "eager overflows, so there is no yardstick")
+            return conclude(
+                Verdict.UNCHECKED, "eager overflows, so there is nothing to hold it against"
+            )
         if loose and math.isfinite(eager.tensor):
             usable = cancels or eager.tensor <= COARSEST_BOUND * evidence.size.tensor
             if resolves and usable and evidence.from_eager and _within(evidence.from_eager, bound):
@@ -89,7 +91,7 @@ class Criterion:
     def eager_runs_differ(self, evidence: Evidence, between: Distance) -> bool:
         widest = self.tolerance * EAGER_FACTOR * LOOSE_UNITS * self.unit * evidence.size.tensor
         # Each of the two runs may be off by the bound, in opposite directions.
-        allowed = max(2 * self._rounding_bound(evidence).tensor, widest)
+        allowed = max(2 * self.rounding_bound(evidence).tensor, widest)
         return math.isfinite(evidence.eager.tensor) and not between.tensor <= allowed
 
     def references_differ(self, evidence: Evidence, between: Distance) -> bool:
@@ -109,12 +111,12 @@ class Criterion:
         noise = _times(self.unit, evidence.size)
         if not self._is_loose(evidence):
             eager = zip(PART_FACTORS, _steadied(evidence.eager), strict=True)
-            noise = _larger(noise, Distance(*(luck * error for luck, error in eager)))
+            noise = _larger(noise, Distance(*(factor * error for factor, error in eager)))
         if self._cancels(evidence):
             noise = _times(CANCELLATION_FACTOR, noise)
         return _times(self.tolerance * EAGER_FACTOR, noise)
 
-    def _rounding_bound(self, evidence: Evidence) -> Distance:
+    def rounding_bound(self, evidence: Evidence) -> Distance:
         first = self._first_bound(evidence)
         if not evidence.samples:
             return first

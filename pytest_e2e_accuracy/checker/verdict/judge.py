@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
-from pytest_e2e_accuracy.checker.model.step import Observation, on_host, unchanged
+from pytest_e2e_accuracy.checker.model.instance import Observation, on_host, unchanged
 from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
 from pytest_e2e_accuracy.checker.verdict.comparison import REFERENCE_NOT_FINITE, Suspect, compare
 from pytest_e2e_accuracy.checker.verdict.criterion import BOTH_NOT_FINITE, Criterion
@@ -63,9 +63,9 @@ def judge(
     compiled: Sequence[Observation],
     reference_runs: Sequence[ReferenceRuns],
     criterion: Criterion,
-    turns: Turns | None = None,
+    turns: Turns,
 ) -> Judgement:
-    judgement, turns = Judgement(), turns or Turns()
+    judgement = Judgement()
     for observation, runs in zip(compiled, reference_runs, strict=True):
         turns.run(partial(_judge_call, observation, runs, criterion, judgement, turns))
     return judgement
@@ -79,17 +79,17 @@ def _judge_call(
     turns: Turns,
 ) -> None:
     """Adds no finding before its last run, so it can be repeated."""
-    subject = runs.subject
-    on_cpu = subject.reference_device != subject.device  # It may then take minutes.
-    with subject.weights.on_card():
+    plan = runs.plan
+    on_cpu = plan.reference_device != plan.device  # It may then take minutes.
+    with plan.weights.on_card():
         if not on_cpu:
             turns.begin("reference")
-        reference = runs.reference()
+        reference = runs.float64()
         turns.begin("eager" if on_cpu else "comparison")
         eager = runs.eager()
         if on_cpu:
             eager = on_host(eager)
-            subject.weights.unload()
+            plan.weights.unload()
             turns.leave()
         outcomes = _first_look(compiled, eager, reference, runs, criterion, judgement)
         del eager, reference
@@ -111,6 +111,8 @@ def _first_look(
 ) -> dict[str, Finding | Suspect]:
     kinds = {key: seen.kind for run in (eager, reference, compiled) for key, seen in run.items()}
     buffers = runs.buffers
+    # Each device has its own list of what autocast keeps in float32.
+    adapts_dtype = runs.plan.eager_on_cpu and runs.plan.precision.autocast
     failed_before = set(judgement.keys(Verdict.FAIL))
     outcomes: dict[str, Finding | Suspect] = {}
     for key, kind in kinds.items():
@@ -125,6 +127,8 @@ def _first_look(
         if not any(changed):  # Not measured, since a constant may well be infinite.
             outcomes[key] = Finding(key, kind, Verdict.PASS, 0.0, 0.0, 0.0, 0.0, note="unchanged")
             continue
+        if adapts_dtype and ours is not None and theirs is not None and ours.is_floating_point():
+            ours = ours.to(theirs.dtype)
         outcomes[key] = compare(key, kind, ours, theirs, exact, criterion)
         if exact is None or exact.numel():
             judgement.computed.add(key)
@@ -154,7 +158,7 @@ def _changed_in_eager(
     suspects: Mapping[str, Suspect], runs: ReferenceRuns
 ) -> dict[str, Tensor | None]:
     """The values of a second eager run, where they differ from the first's."""
-    observation = runs.eager(repetition=1)
+    observation = runs.eager()
     values = {key: runs.value(observation, key) for key in suspects}
     return {
         key: None if value is None else value.cpu()
@@ -166,7 +170,7 @@ def _changed_in_eager(
 def _changed_in_float64(
     keys: Iterable[str], suspects: Mapping[str, Suspect], runs: ReferenceRuns
 ) -> list[str]:
-    observation = runs.reference()
+    observation = runs.float64()
     return [key for key in keys if suspects[key].reference_differs(runs.value(observation, key))]
 
 

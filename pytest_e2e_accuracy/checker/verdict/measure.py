@@ -32,7 +32,7 @@ class Target:
     """A reference tensor, which others are measured against in chunks on its own device."""
 
     def __init__(self, reference: Tensor) -> None:
-        self._reference = _as_matrix(reference)
+        self._reference = as_matrix(reference)
         self.fill = _fill_positions(self._reference)
         """Where the reference holds a mask's value, which would swamp every norm."""
 
@@ -66,7 +66,7 @@ class Target:
         if self.fill is None:
             return True
         ours, theirs = (
-            _as_matrix(t)[self.fill.to(t.device)].cpu().double() for t in (compiled, eager)
+            as_matrix(t)[self.fill.to(t.device)].cpu().double() for t in (compiled, eager)
         )
         # In half precision, the lowest value plus a score may or may not round to infinity.
         lowest = torch.finfo(eager.dtype).min / 2 if eager.itemsize == 2 else -math.inf
@@ -79,8 +79,8 @@ class Target:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Some rows of the reference, and of each value's difference."""
         (rows, columns), device = self._reference.shape, self._reference.device
-        matrices = [value if value is None else _as_matrix(value) for value in values]
-        origin = self._reference if other is None else _as_matrix(other)
+        matrices = [value if value is None else as_matrix(value) for value in values]
+        origin = self._reference if other is None else as_matrix(other)
         step = max(1, _CHUNK_ELEMENTS // columns)
         for start in range(0, rows, step):
             part = slice(start, start + step)
@@ -105,7 +105,7 @@ def _distance(
     return distance if all(map(math.isfinite, distance)) else INFINITE
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     columns = 1

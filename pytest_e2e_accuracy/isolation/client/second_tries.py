@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from pytest_e2e_accuracy.attribution import OUR_ERROR
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.child.output import is_stack_dump
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
@@ -128,6 +129,8 @@ def _lost(case: Case, ending: Ending, around: Circumstances) -> Attempt:
     elif ending.signal == signal.SIGKILL and around.kernel_killed_for_memory:
         status, cause = Status.OOM, "killed by the kernel for lack of host memory"
         phase = phase or "build"
+    elif ending.error:  # The check catches all that the model and the compiler raise.
+        cause = f"{OUR_ERROR}: {cause}"
     if phase:
         cause += f" in the {phase} phase"
     lines = takewhile(lambda line: not is_stack_dump(line), ending.output_tail.splitlines())

@@ -58,7 +58,7 @@ class Peaks:
             self._recorded[_key(case, attempt.size)] = peaks_of(attempt)
 
     def of(self, case: Case) -> dict[str, Any]:
-        """For `Supervision.measured`: by size, this case's own peaks, or else those in another dtype."""
+        """By size, this case's own peaks, or else those in another dtype."""
         found: dict[str, Any] = {}
         for size in SIZES:
             for dtype in (case.dtype, *DTYPES):

@@ -62,9 +62,8 @@ class Ledger:
         )
 
     def environment(self, probe: Probe) -> dict[str, Any]:
-        pairs = (pair.partition("=") for pair in self._spec.settings.meta)
-        meta = {key.strip(): value for key, _, value in pairs}
-        return {**probe.environment, "requested": self._spec.requested, "meta": meta}
+        labels = self._spec.settings.labels
+        return {**probe.environment, "requested": self._spec.requested, "meta": labels}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

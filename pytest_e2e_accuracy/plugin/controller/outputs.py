@@ -14,6 +14,7 @@ import pytest
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.isolation.system.locks import try_lock
 from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
+from pytest_e2e_accuracy.plugin.fixture.results import FixtureResults
 from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec
 from pytest_e2e_accuracy.reports.html import write_html
 from pytest_e2e_accuracy.reports.incumbent_csv import csv_path, write_csvs
@@ -32,6 +33,7 @@ class Outputs:
         self._junit = Path(os.path.expandvars(junit)).expanduser().absolute() if junit else None
         self._writer: RunWriter | None = None
         self.errors: list[str] = []
+        self.fixture = FixtureResults()
         ledger.on_begin.append(self._open)
         ledger.on_result.append(self._add)
 
@@ -39,11 +41,7 @@ class Outputs:
     def claim(self) -> Iterator[None]:
         """Make sure that everything can be written, and that no other run writes our files."""
         settings = self._spec.settings
-        files = [path for path in (settings.json, settings.html, self._junit) if path]
-        if len({path.resolve() for path in files}) < len(files):
-            raise InputError("--e2e-json, --e2e-html and --junitxml each need a file of their own")
-        for path in files:
-            _try_file(path)
+        files = try_files(settings.json, settings.html, self._junit)
         for folder in filter(None, (settings.csv, settings.artifacts, settings.cache_dir)):
             _try_folder(folder.resolve(), folder)
         with ExitStack() as locks:
@@ -61,7 +59,7 @@ class Outputs:
             run = replace(run, selected=tuple(self._spec.cases))
         if settings.json:
             with self._noting_errors():
-                write_run(settings.json, run)
+                write_run(settings.json, self.fixture.added_to(run))
         if self._junit:
             with self._noting_errors():
                 write_junit(
@@ -72,7 +70,7 @@ class Outputs:
                 write_csvs(settings.csv, run)
         if settings.html:
             with self._noting_errors():
-                write_html(settings.html, run)
+                write_html(settings.html, self.fixture.added_to(run))
 
     def _open(self) -> None:
         # If this run is killed, the last one's green reports must not be left in their place.
@@ -108,6 +106,15 @@ class Outputs:
             yield
         except InputError as error:
             self.errors.append(str(error))
+
+
+def try_files(*paths: Path | None) -> list[Path]:
+    files = [path for path in paths if path]
+    if len({path.resolve() for path in files}) < len(files):
+        raise InputError("--e2e-json, --e2e-html and --junitxml each need a file of their own")
+    for path in files:
+        _try_file(path)
+    return files
 
 
 def _is_ordinary(path: Path) -> bool:

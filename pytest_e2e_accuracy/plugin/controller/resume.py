@@ -26,6 +26,7 @@ def resume(path: Path, spec: RunSpec, ledger: Ledger) -> None:
         result.case.id: result
         for result in earlier.results
         if result.status is not Status.SKIPPED and not met_a_full_disk(result.decisive)
+        if not result.case.is_from_fixture
     }
 
     def refuse(why: str) -> InputError:

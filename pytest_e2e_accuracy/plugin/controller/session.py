@@ -36,6 +36,7 @@ class Controller:
         self.run_id = uuid.uuid4().hex[:12]
         self.ledger = Ledger(spec)
         self._outputs = Outputs(config, spec, self.ledger)
+        self.fixture = self._outputs.fixture
         self._resources = ExitStack()
         """Given back before the reports are written."""
         self._machine: Machine | None = None

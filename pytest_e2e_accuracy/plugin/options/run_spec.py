@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,12 @@ from pytest_e2e_accuracy.selection.matrix import (
     expand,
     parse_dtypes,
     parse_modes,
+    parse_variant,
     parse_variants,
 )
 from pytest_e2e_accuracy.selection.shards import parse_shard
 from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
-from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS
+from pytest_e2e_accuracy.variants import NAME_PATTERN, NO_VARIANT
 
 _CASE_SETTINGS = ({f.name for f in fields(Settings)} & {f.name for f in fields(Case)}) - {"suite"}
 _FAILURES = [status.value for status in Status if status not in (Status.PASS, Status.SKIPPED)]
@@ -86,7 +88,8 @@ def make_spec(config: pytest.Config, settings: Settings) -> RunSpec:
     given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
     named = {}
     if given:
-        mentioned = [name for name in VARIANTS if any(name in argument for argument in given)]
+        found = (name for argument in given for name in re.findall(NAME_PATTERN, argument))
+        mentioned = dict.fromkeys(map(parse_variant, found))
         nameable = expand(template, models, DTYPES, MODES, ["", *mentioned])
         named = node_ids.resolve(config, given, nameable)
     cases = [case for found in named.values() for case in found]

@@ -47,7 +47,10 @@ class Settings:
     )
     modes: str = _row("", "LIST", "training, inference or both (default)", name="mode")
     variants: str = _row(
-        "", "LIST", "none (default), all, or names such as dynamic and ddp", name="variant"
+        "",
+        "LIST",
+        "none (default), all, or names such as ddp and dynamic+checkpointing",
+        name="variant",
     )
     ranks: int = _row(2, "N", "processes under ddp and fsdp (default 2)", values.count)
     model_list: str = _row("", "FILE", "a list of models in place of the suite's", name="models")
@@ -56,7 +59,9 @@ class Settings:
     size: str = _row("auto", "SIZE", "auto (default), full, shallow or tiny")
     backend: str = _row("inductor", "NAME", "a torch.compile backend, or module:callable")
     imports: tuple[str, ...] = _row((), "MODULE", "import it first in each case", name="import")
-    options: tuple[str, ...] = _row((), "KEY=VALUE", "an Inductor setting", values.pair, "option")
+    options: tuple[str, ...] = _row(
+        (), "KEY=VALUE", "a setting of torch's, or a backend's option", values.pair, "option"
+    )
     attention: str = _row("", "NAME", "transformers' attention implementation: eager, sdpa, ...")
     batch_size: int = _row(0, "N", "samples in a batch; default: the suite's", values.count)
     pretrained: bool = _row(False, "", "load published weights in place of random ones")
@@ -87,6 +92,11 @@ class Settings:
     csv: Path | None = _row(None, "DIR", "write the results as PyTorch's benchmark CSVs", Path)
     artifacts: Path = _row(Path("e2e-artifacts"), "DIR", "evidence (default e2e-artifacts)", Path)
     meta: tuple[str, ...] = _row((), "KEY=VALUE", "record it with the environment", values.pair)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        pairs = (pair.partition("=") for pair in self.meta)
+        return {key.strip(): value for key, _, value in pairs}
 
 
 _PATH_METAVARS = ("FILE", "DIR", "PATH")
@@ -121,12 +131,13 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 def asked_for(config: pytest.Config) -> bool:
-    """Whether the run has a suite, or one of our options that would do nothing without it."""
+    """Whether the run has a suite, a file for results, or another of our options typed in."""
     if hasattr(config, "workerinput"):
         return BRIEFING in config.workerinput
     if config.option.help or config.option.version:
         return False
-    return bool(_texts(config, "e2e_suite") or typed_flags(config))
+    named = (_texts(config, f"e2e_{name}") for name in ("suite", "json", "html"))
+    return any(named) or bool(typed_flags(config))
 
 
 def typed_flags(config: pytest.Config) -> dict[str, str]:

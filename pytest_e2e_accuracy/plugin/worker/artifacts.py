@@ -47,7 +47,7 @@ def claim(folder: Path, run_id: str, cases: Iterable[Case]) -> Iterator[Path]:
 
 
 def _safe(name: str) -> str:
-    safe = re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", name)[:100]
+    safe = re.sub(r"[^A-Za-z0-9_.+-]|^[.-]", "_", name)[:100]
     if safe == name:
         return name
     return f"{safe}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"

@@ -67,7 +67,7 @@ class CaseRunner:
         return settle(self.spec, self.probe, case, attempts)
 
     def triage(self, result: Result) -> Result:
-        if result.status not in _WORTH_TRIAGE:
+        if result.status not in _WORTH_TRIAGE or result.decisive.is_our_error:
             return result
         found = self.machine.triage(
             self._here(result.case),

@@ -39,7 +39,7 @@ class InProcessRunner(CaseRunner):
         evidence.mkdir(parents=True, exist_ok=True)
         supervision = Supervision(evidence=evidence, card_memory=self.spec.settings.card_memory)
         start = time.monotonic()
-        attempt: Attempt = entry.check_case(case, supervision, self._inspection)
+        attempt: Attempt = entry.check_case(case, supervision, None, self._inspection)
         attempt = replace(attempt, seconds=time.monotonic() - start)
         if attempt.status in (Status.PASS, Status.SKIPPED) and not wants_debug_output():
             shutil.rmtree(evidence)

@@ -10,10 +10,11 @@ from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.lists import name_column
+from pytest_e2e_accuracy.selection.matrix import parse_variant
 from pytest_e2e_accuracy.selection.tables import cells
 from pytest_e2e_accuracy.selection.tables.rows import Row
 from pytest_e2e_accuracy.selection.tables.table import Layout, Notify, Record, errors_at, read_table
-from pytest_e2e_accuracy.textfile import SavedText
+from pytest_e2e_accuracy.textfile import SavedText, require_text
 
 ACCURACY = "accuracy"
 GRAPH_BREAKS = "graph_breaks"
@@ -88,7 +89,7 @@ class BaselineFile:
 
     def _add(self, record: Record) -> None:
         model, entry = record.row.cell(self.name_column), self._entry(record)
-        variant = cells.variant(record.cells.get(VARIANT, ""))
+        variant = parse_variant(record.cells.get(VARIANT, ""))
         same = self.entries.setdefault((model.casefold(), variant), [])
         if same and replace(same[0], row=entry.row) != entry:
             raise InputError(f"{model} is also on line {same[0].row.line}, with other values")
@@ -99,7 +100,7 @@ class BaselineFile:
         if record.header.as_columns != self.columns:
             raise InputError(f"the header on line {record.header.line} differs from the first")
         record.check_width()
-        if not row.cell(self.name_column):
+        if not require_text(row.cell(self.name_column)):
             raise InputError("the model's name is missing")
         if len(row.cells) == 1 and len(row.cells[0].split()) > 1:
             raise InputError(f"expected a name and statuses, but found {row.cells[0]!r}")

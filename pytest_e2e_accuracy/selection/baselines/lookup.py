@@ -12,13 +12,11 @@ from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.selection.baselines.file import VARIANT, BaselineFile
 from pytest_e2e_accuracy.selection.tables.table import Notify
 from pytest_e2e_accuracy.textfile import read_saved
-from pytest_e2e_accuracy.variants import VARIANTS, obstacle
+from pytest_e2e_accuracy.variants import NAME_PATTERN, combined, obstacle, parts
 
 # PyTorch's file names shorten these.
 _OTHER_NAMES = {"timm_models": "timm", "eager": "dynamo_eager"}
-_VARIANT_IN_NAME = re.compile(
-    rf"(?<![a-z])(?<!no_)(?:{'|'.join(sorted(VARIANTS, key=len, reverse=True))})(?![a-z])"
-)
+_VARIANT_IN_NAME = re.compile(rf"(?<![a-z])(?<!no_){NAME_PATTERN}(?![a-z])")
 
 
 class Baseline:
@@ -73,7 +71,7 @@ def holds_variant(file: BaselineFile, case: Case) -> bool:
         return True
     # The suite may be a user's folder with a name such as `export`.
     stem = re.sub(rf"(.*){re.escape(case.suite.casefold())}(?=_)", r"\1", file.path.stem.casefold())
-    return case.variant in (_VARIANT_IN_NAME.findall(stem) or [""])
+    return case.variant in map(combined, map(parts, _VARIANT_IN_NAME.findall(stem) or [""]))
 
 
 def file_stems(case: Case) -> list[str]:

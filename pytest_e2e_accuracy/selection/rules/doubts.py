@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pytest_e2e_accuracy.errors import did_you_mean
-from pytest_e2e_accuracy.selection.backend_names import NO_BACKEND
 from pytest_e2e_accuracy.selection.lists import KnownNames
 from pytest_e2e_accuracy.selection.rules.rule import Rule, parse_version
 from pytest_e2e_accuracy.selection.suites import Suite, known_names, shipped_suites
+from pytest_e2e_accuracy.variants import NO_BACKEND
 
 _USUAL_BACKENDS = ("inductor", "eager", "aot_eager", NO_BACKEND)
 _USUAL_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu", "npu", "mtia", "xla")

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from pytest_e2e_accuracy.case import DTYPES, MODES, SIZES
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Status
-from pytest_e2e_accuracy.selection.matrix import choose
+from pytest_e2e_accuracy.selection.matrix import choose, parse_variant
 from pytest_e2e_accuracy.selection.rules.rule import (
     DEFAULT_RERUNS,
     MAX_RULES_BYTES,
@@ -23,7 +23,7 @@ from pytest_e2e_accuracy.selection.rules.rule import (
     Rule,
     matches,
 )
-from pytest_e2e_accuracy.textfile import read_lines
+from pytest_e2e_accuracy.textfile import read_lines, require_text
 from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS
 
 MAX_RERUNS = 100
@@ -107,8 +107,8 @@ def _rule(raw: dict[str, Any], place: str) -> Rule:
         where={key: _patterns(table, key) for key in SELECTORS if key in table},
         versions=_versions(table.get("versions", {})),
         statuses=statuses,
-        keys=_texts(table, "keys") if "keys" in table else (),
-        message=_message(_text(table, "message")) if "message" in table else None,
+        keys=tuple(map(require_text, _texts(table, "keys"))) if "keys" in table else (),
+        message=_message(require_text(_text(table, "message"))) if "message" in table else None,
         reruns=_reruns(table.get("reruns", DEFAULT_RERUNS)),
         place=place,
     )
@@ -140,11 +140,13 @@ def _texts(table: dict[str, Any], key: str) -> tuple[str, ...]:
 
 
 def _patterns(table: dict[str, Any], key: str) -> tuple[str, ...]:
-    texts = _texts(table, key)
+    texts = tuple(map(require_text, _texts(table, key)))
     if any("," in text for text in texts):
         raise InputError(f'several values of {key!r} go in a list: ["one", "two"]')
+    if key == "variant":
+        texts = tuple(parse_variant(t) if "+" in t and "*" not in t else t for t in texts)
     if key in _CHOICES:
-        for text in texts:
+        for text in "+".join(texts).split("+"):
             if not any(matches(text.casefold(), name) for name in _CHOICES[key]):
                 choose(key, text, _CHOICES[key])  # For its error, with the nearest name.
     return texts

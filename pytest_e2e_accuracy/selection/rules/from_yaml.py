@@ -12,7 +12,7 @@ from pytest_e2e_accuracy.case import DTYPES, MODES
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.selection.rules.rule import MAX_RULES_BYTES, Expect, Rule
 from pytest_e2e_accuracy.selection.tables.table import Notify
-from pytest_e2e_accuracy.textfile import read_lines
+from pytest_e2e_accuracy.textfile import read_lines, require_text
 
 MAX_DEPTH = 20
 
@@ -113,7 +113,10 @@ def _names(path: Path, node: yaml.Node) -> Iterator[str]:
         if isinstance(node, yaml.SequenceNode):
             pending += reversed(node.value)
         elif isinstance(node, yaml.ScalarNode) and len(node.value.split()) == 1:
-            yield node.value.strip()
+            try:
+                yield require_text(node.value.strip())
+            except InputError as error:
+                raise InputError(f"{path}:{node.start_mark.line + 1}: {error}") from None
         else:
             raise _unexpected(path, node, "a list of models, with '- ' before each name")
 

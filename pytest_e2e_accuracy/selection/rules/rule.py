@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from itertools import combinations
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.result import Attempt, Status
-from pytest_e2e_accuracy.selection.backend_names import backend_of
-from pytest_e2e_accuracy.variants import NO_VARIANT
+from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts
 
 SELECTORS = ("suite", "model", "dtype", "mode", "device", "backend", "size", "variant")
 DEFAULT_RERUNS = 2
@@ -56,7 +56,7 @@ class Rule:
 
     def covers(self, attempt: Attempt) -> bool:
         """Whether the attempt failed in just the way that this rule expects."""
-        if attempt.status not in self.statuses:
+        if attempt.status not in self.statuses or attempt.is_our_error:
             return False
         if self.message and not self.message.search(attempt.message):
             return False
@@ -91,7 +91,10 @@ def _values(case: Case, selector: str) -> tuple[str, ...]:
     if selector == "backend":
         return (backend_of(case),)
     if selector == "variant":
-        return (case.variant or NO_VARIANT,)
+        # A rule about a variant, or a combination, speaks of each combination that has it.
+        own = parts(case.variant)
+        some = (names for size in range(len(own)) for names in combinations(own, size + 1))
+        return tuple(map("+".join, some)) or (NO_VARIANT,)
     return (getattr(case, selector),)
 
 

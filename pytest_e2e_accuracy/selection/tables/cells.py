@@ -1,4 +1,4 @@
-"""The values in a table's cells: statuses, variants, and numbers as spreadsheets write them."""
+"""The values in a table's cells: statuses, and numbers as spreadsheets write them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from decimal import Decimal
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.matrix import choose
-from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS
 
 # Ours, then the other words of PyTorch's benchmark scripts.
 _STATUS_OF_WORD = {
@@ -29,12 +28,6 @@ _GROUPED = re.compile(
 
 def status(cell: str) -> Status:
     return _STATUS_OF_WORD[choose("status", cell, _STATUS_OF_WORD)]
-
-
-def variant(cell: str) -> str:
-    """As `Case.variant` spells it."""
-    name = choose("variant", cell or NO_VARIANT, [NO_VARIANT, *VARIANTS])
-    return "" if name == NO_VARIANT else name
 
 
 def is_number(cell: str) -> bool:

@@ -11,7 +11,11 @@ from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.textfile import split_lines
 
 # What pasting from a web page or a word processor leaves in a line.
-_PASTED = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\ufeff\u200b")
+_PASTED = str.maketrans(
+    "\u00a0\u202f\udca0\u201c\u201d\udc93\udc94\u2018\u2019\udc91\udc92",
+    "   \"\"\"\"''''",
+    "\ufeff\u200b",
+)
 # A spreadsheet's error value, such as #REF!, is a cell and must not hide the rest of its line.
 _QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|#[A-Z/0]+[!?]|#N/A|(?P<comment>(?<![^\s,;"])#.*)')
 _QUOTED = re.compile(r'"[^"]*"')

@@ -23,6 +23,7 @@ from pytest_e2e_accuracy.suites.workload import (
     Workload,
     other_length,
 )
+from pytest_e2e_accuracy.variants import parts
 
 BATCH = 2
 IMAGE_BATCH = 4
@@ -60,7 +61,7 @@ def build(case: Case) -> Workload:
         draw_inputs(
             model,
             Shape(_batch(model, case), architecture.length, share),
-            labelled=case.variant not in SERVED,
+            labelled=not set(parts(case.variant)) & set(SERVED),
         )
         for share in PADDED_SHARES
     )

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.checker.model.subject import Subject
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.torch_compat import inductor, operators
 from pytest_e2e_accuracy.torch_compat.inductor_ir import (
     BufferReader,
@@ -22,20 +23,20 @@ from pytest_e2e_accuracy.torch_compat.inductor_ir import (
     watch_copies,
 )
 from pytest_e2e_accuracy.triage.journal import Journal
-from pytest_e2e_accuracy.triage.kernels import standalone
 from pytest_e2e_accuracy.triage.kernels.blame import Blame, Fault
 from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
 from pytest_e2e_accuracy.triage.kernels.interpreter import is_the_models
-from pytest_e2e_accuracy.triage.kernels.recording import Call, Recording, snapshot
+from pytest_e2e_accuracy.triage.kernels.recording import Launch, Recording, snapshot
 from pytest_e2e_accuracy.triage.kernels.replay import BufferValue, Replay
 from pytest_e2e_accuracy.triage.model_map import ModelMap
+from pytest_e2e_accuracy.triage.repro import script
 
 _MOST_SCRIPTS = 4
 
 
 @dataclass
 class Audit:
-    subject: Subject
+    plan: Plan
     model: ModelMap
     journal: Journal
     is_wanted: Callable[[], bool]
@@ -70,14 +71,15 @@ class Audit:
             buffers.reads[name] = {workspace}
         blame = Blame(buffers, self.model, "backward" if lowering.is_backward else "forward")
 
-        def on_launch(call: Call | None) -> None:
+        def on_launch(call: Launch | None) -> None:
             fault = call and blame.of_call(call, "stopped")
             if call and fault and self.keep_each_launch:
-                fault.script = standalone.write(self.journal.folder / "launch", call)
+                fault.script = script.write_for_kernel(self.journal.folder / "launch", call)
             self.journal.add("launch", fault and asdict(fault))
 
         recording, run = Recording(module, code, buffers.versions, on_launch), module.call
 
+        @runs_their_code
         def audited(arguments: list[Any]) -> Any:
             if not self.is_wanted():
                 return run(arguments)
@@ -96,10 +98,10 @@ class Audit:
         graph: fx.GraphModule,
         blame: Blame,
         inputs: list[Any],
-        calls: list[Call],
+        calls: list[Launch],
         outputs: list[Any],
     ) -> None:
-        device = self.subject.device
+        device = self.plan.device
         observations = list(_buffer_values(blame.buffers, calls))
         observations += _unseen_outputs(graph, blame.buffers, outputs, observations)
         # The replay's noise must not move the generators that the next graph draws from.
@@ -108,12 +110,12 @@ class Audit:
             torch.random.fork_rng(cards, device_type=device.type if cards else "cuda"),
             torch.autocast(device.type, enabled=False),
         ):
-            Replay(graph, self.subject.reference_device).judge(inputs, observations)
+            Replay(graph, self.plan).judge(inputs, observations)
         for fault, call, observed in blame.faults(graph, calls, observations):
             if call is not None and self._deserves_a_script(fault):
                 self._scripts += 1
                 folder = self.journal.folder / f"kernel-{self._scripts}"
-                fault.script = standalone.write(folder, call, observed)
+                fault.script = script.write_for_kernel(folder, call, observed)
             self.journal.add("fault", asdict(fault))
         judged = {s.call for s in observations if s.excess is not None and s.call is not None}
         self.journal.add("audited", [len(judged), len(calls)])
@@ -137,7 +139,7 @@ def _on_host(values: list[Any]) -> list[Any]:
     return [snapshot(value) if isinstance(value, Tensor) else value for value in values]
 
 
-def _buffer_values(buffers: Buffers, calls: Sequence[Call]) -> Iterator[BufferValue]:
+def _buffer_values(buffers: Buffers, calls: Sequence[Launch]) -> Iterator[BufferValue]:
     writes = Counter(call.buffers[position] for call in calls for position in call.after)
     written: Counter[str] = Counter()
     seen = set(writes)

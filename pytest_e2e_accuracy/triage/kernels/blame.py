@@ -11,7 +11,7 @@ from torch import fx
 
 from pytest_e2e_accuracy.torch_compat import dynamo
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Buffers
-from pytest_e2e_accuracy.triage.kernels.recording import Call
+from pytest_e2e_accuracy.triage.kernels.recording import Launch
 from pytest_e2e_accuracy.triage.kernels.replay import BufferValue
 from pytest_e2e_accuracy.triage.model_map import ModelMap
 
@@ -52,11 +52,11 @@ class Blame:
     direction: str
 
     def faults(
-        self, graph: fx.GraphModule, calls: Sequence[Call], observations: Sequence[BufferValue]
-    ) -> Iterator[tuple[Fault, Call | None, BufferValue | None]]:
+        self, graph: fx.GraphModule, calls: Sequence[Launch], observations: Sequence[BufferValue]
+    ) -> Iterator[tuple[Fault, Launch | None, BufferValue | None]]:
         """The first of each call, in the order of running, with what a script would need."""
         order = {node: number for number, node in enumerate(graph.graph.nodes)}
-        found: dict[int, tuple[Fault, Call | None, BufferValue | None]] = {}
+        found: dict[int, tuple[Fault, Launch | None, BufferValue | None]] = {}
         for number, call in enumerate(calls):
             if call.overran:
                 found[number] = self.of_call(call, "overran"), call, None
@@ -65,7 +65,7 @@ class Blame:
             for position in call.after:
                 writers[call.buffers[position]].add(number)
         judged = [observed for observed in observations if observed.excess is not None]
-        wrong = [observed for observed in judged if observed.expected is not None]
+        wrong = [observed for observed in judged if (observed.excess or 0) > 1]
         # A blatant fault must not hide behind a close call in the same kernel.
         wrong.sort(key=lambda s: ((s.excess or 0) < BLATANT, order[s.content.after]))
         for observed in wrong:
@@ -84,7 +84,7 @@ class Blame:
             found[place] = fault, calls[place] if is_direct else None, observed
         return (found[place] for place in sorted(found))
 
-    def of_call(self, call: Call, symptom: str) -> Fault:
+    def of_call(self, call: Launch, symptom: str) -> Fault:
         kernel = call.kernel
         parameters = zip(call.buffers, kernel.parameters, strict=False)
         outputs = [name for name, parameter in parameters if parameter.is_written]

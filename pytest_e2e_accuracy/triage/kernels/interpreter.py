@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.torch_compat import inductor, operators
 from pytest_e2e_accuracy.torch_compat.inductor import (
     compile_with_inductor,
@@ -18,6 +19,7 @@ from pytest_e2e_accuracy.torch_compat.inductor import (
 
 
 def interpret_instead() -> AbstractContextManager[None]:
+    @runs_their_code
     def replace_call(lowering: Any, module: Any) -> None:
         graph = lowering.module
         if is_the_models(graph):
@@ -36,6 +38,7 @@ def is_the_models(graph: fx.GraphModule) -> bool:
 class _SameDraws(fx.Interpreter):
     """Draws as Inductor's kernels do, so that the check can recover the numbers."""
 
+    @runs_their_code
     def run_node(self, node: fx.Node) -> Any:
         args, _ = self.fetch_args_kwargs_from_env(node)
         if str(node.target) == "prims.inductor_seeds.default":

@@ -9,19 +9,16 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.torch_compat import operators
 from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode, Kernel, Parameter
-
-GUARD_BYTES = 1 << 16
-GUARD_BYTE = 0xA5
-_GUARD_START = "guard_start"
+from pytest_e2e_accuracy.triage.portable import was_overrun, with_guard
 
 
 @dataclass
-class Call:
+class Launch:
     """One launch of a kernel. Its tensors are copies on the host."""
 
     kernel: Kernel
@@ -35,7 +32,7 @@ class Call:
     """What it wrote, by position."""
     overran: list[str] = field(default_factory=list)
     """The buffers past whose end it wrote."""
-    launch: dict[str, Any] = field(default_factory=dict)
+    tuning: dict[str, Any] = field(default_factory=dict)
     """The block sizes and other settings that Triton's autotuner chose."""
 
 
@@ -47,9 +44,9 @@ class Recording:
         module: Any,
         code: GeneratedCode,
         rewritten: Collection[str],
-        on_launch: Callable[[Call | None], None],
+        on_launch: Callable[[Launch | None], None],
     ) -> None:
-        self.calls: list[Call] | None = None
+        self.calls: list[Launch] | None = None
         self._code, self._rewritten, self._on_launch = code, rewritten, on_launch
         self._latest: dict[str, Tensor] = {}
         for name, kernel in code.kernels.items():
@@ -58,15 +55,16 @@ class Recording:
                 module, name, launch if kernel.language == "cpp" else SimpleNamespace(run=launch)
             )
         for device in ("cpu", "cuda", "xpu"):
-            setattr(module, f"empty_strided_{device}", partial(_allocate_with_guard, device))
+            setattr(module, f"empty_strided_{device}", partial(_allocate, device))
 
     def start(self) -> None:
         self.calls = []
 
-    def stop(self) -> list[Call]:
+    def stop(self) -> list[Launch]:
         calls, self.calls, self._latest = self.calls or [], None, {}
         return calls
 
+    @runs_their_code
     def _launch(self, kernel: Kernel, compiled: Any, *args: Any, **kwargs: Any) -> None:
         run = compiled if kernel.language == "cpp" else compiled.run
         buffers = self._code.arguments.get(sys._getframe(1).f_lineno)
@@ -80,13 +78,13 @@ class Recording:
             for position, value, parameter in _tensors(kernel, args):
                 if parameter.is_written:
                     call.after[position] = self._latest[buffers[position]] = snapshot(value)
-                    call.overran += [buffers[position]] * _mend_guard(value)
+                    call.overran += [buffers[position]] * was_overrun(value)
         self._on_launch(None)
-        call.launch = _launch_settings(compiled)
+        call.tuning = _launch_settings(compiled)
         self.calls.append(call)
 
-    def _begin(self, kernel: Kernel, buffers: list[str], args: tuple[Any, ...]) -> Call:
-        call = Call(kernel, buffers, list(args))
+    def _begin(self, kernel: Kernel, buffers: list[str], args: tuple[Any, ...]) -> Launch:
+        call = Launch(kernel, buffers, list(args))
         tensors = _tensors(kernel, args)
         storages = [value.untyped_storage().data_ptr() for _, value, _ in tensors]
         written = {s for s, (_, _, p) in zip(storages, tensors, strict=True) if p.is_written}
@@ -129,26 +127,9 @@ def _span(shape: Any, strides: Any) -> int:
     return 1 + sum(int((size - 1) * stride) for size, stride in zip(shape, strides, strict=True))
 
 
-def _allocate_with_guard(device: str, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-    """Known bytes follow the tensor, so that a stray write is seen and harms nothing."""
-    used = _span(shape, strides) * dtype.itemsize
+def _allocate(device: str, *layout: Any) -> Any:
     with operators.unobserved():
-        memory = torch.empty(used + GUARD_BYTES, dtype=torch.uint8, device=device)
-        memory[used:] = GUARD_BYTE
-        storage = memory.untyped_storage()
-        setattr(storage, _GUARD_START, used)
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-
-
-def _mend_guard(tensor: Tensor) -> bool:
-    """Whether the bytes after the tensor's storage had been written to."""
-    storage = tensor.untyped_storage()
-    if (start := getattr(storage, _GUARD_START, None)) is None:
-        return False
-    guard = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)[start:]
-    was_hit = bool((guard != GUARD_BYTE).any())
-    guard.fill_(GUARD_BYTE)
-    return was_hit
+        return with_guard(device, *layout)
 
 
 def _launch_settings(compiled: Any) -> dict[str, Any]:

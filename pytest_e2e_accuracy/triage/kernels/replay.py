@@ -11,14 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pytest_e2e_accuracy.checker.model.precision import unit_of
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.verdict import limits
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.result import Verdict
 from pytest_e2e_accuracy.torch_compat import operators
 from pytest_e2e_accuracy.torch_compat.dynamo import example_size
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
 from pytest_e2e_accuracy.torch_compat.operators import is_mutating
-from pytest_e2e_accuracy.triage import bounds
 from pytest_e2e_accuracy.triage.kernels.recording import with_same_strides
 
-_NOISY_RUNS = 2
+_NOISY_RUNS = 3
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -34,9 +38,9 @@ class BufferValue:
     trusted: bool = False
     """To be used without being judged."""
     excess: float | None = None
-    """Set by the replay, if it could judge."""
-    expected: dict[str, Any] | None = None
-    """Set by the replay, if the value is wrong."""
+    """Its error as a multiple of what is allowed. Set by the replay, if it could judge."""
+    expected: limits.Limits | None = None
+    """Set by the replay, for a script, if the value is wrong."""
 
 
 class Replay:
@@ -46,8 +50,9 @@ class Replay:
     So each kernel is judged on the inputs that it really had, and errors do not add up.
     """
 
-    def __init__(self, graph: fx.GraphModule, reference_device: torch.device) -> None:
-        self._graph, self._reference_device = graph, reference_device
+    def __init__(self, graph: fx.GraphModule, plan: Plan) -> None:
+        self._graph, self._reference_device = graph, plan.reference_device
+        self._tolerance = plan.tolerance
         # None where a value cannot be known, as after a random draw.
         self._values: dict[fx.Node, list[Any] | None] = {}
         self._inputs: dict[fx.Node, Any] = {}
@@ -120,10 +125,12 @@ class Replay:
             return
         if values and self._value(observed.content.after) and not observed.trusted:
             reference, *samples = (value.reshape(seen.shape) for value in values)
-            if expected := bounds.expectation(reference, samples):
-                observed.excess = bounds.excess(seen, expected)
-                if observed.excess > 1:
-                    observed.expected = bounds.with_margin(expected, observed.excess)
+            criterion = Criterion(unit_of(seen.dtype), self._tolerance)
+            finding = limits.finding_of(seen, reference, samples, criterion)
+            observed.excess = None if finding.verdict is Verdict.UNCHECKED else finding.ratio
+            if finding.verdict is Verdict.FAIL:
+                expected = limits.limits_of(reference, samples, criterion)
+                observed.expected = expected and limits.with_margin(expected, finding.ratio)
         real = self._spread(seen.reshape(shape), node)
         if values and 0 not in values[1].stride():  # In place, for the sake of its views.
             for value, replacement in zip(values, real, strict=True):
@@ -158,7 +165,7 @@ def _jitter(tensor: Tensor) -> Tensor:
     """A kernel may use a value before it is rounded. Whole numbers, as in masks, are exact."""
     if tensor.dtype not in _NARROW:
         return tensor
-    reach = 2 * bounds.unit_of(tensor.dtype)
+    reach = 2 * unit_of(tensor.dtype)
     noise = torch.empty_like(tensor, dtype=torch.float32).uniform_(1 - reach, 1 + reach)
     return torch.where(tensor == tensor.round(), tensor, noise.mul_(tensor).to(tensor.dtype))
 

@@ -11,40 +11,42 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.checker.model.subject import Subject
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors
+from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import plan_dropout
-from pytest_e2e_accuracy.torch_compat import operators
-from pytest_e2e_accuracy.torch_compat.configs import inductor_settings
+from pytest_e2e_accuracy.torch_compat import configs, operators
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.model_map import ModelMap
 from pytest_e2e_accuracy.triage.repro.listing import held_tensors, make_listing
 
 
 class Capture:
-    def __init__(self, subject: Subject, model: ModelMap, journal: Journal, calls: int) -> None:
-        self._subject, self._model, self._journal, self._calls = subject, model, journal, calls
+    def __init__(self, plan: Plan, model: ModelMap, journal: Journal, calls: int) -> None:
+        self._plan, self._model, self._journal, self._calls = plan, model, journal, calls
         operators.require_tensor_tools()
-        self._defaults = inductor_settings()
+        self._defaults = self._settings()
         self._graphs = 0
+        self._add_model()
 
-    def add_model(self) -> None:
-        subject, precision = self._subject, self._subject.precision
-        steps = subject.steps[: self._calls]
+    def _add_model(self) -> None:
+        plan, precision = self._plan, self._plan.precision
+        calls = plan.calls[: self._calls]
         self._journal.add(
             "model",
             {
-                "device": str(subject.device),
+                "device": str(plan.device),
                 "dtype": str(precision.storage),
-                "training": steps[0].training,
-                "input_gradients": steps[0].input_gradients,
+                "training": calls[0].training,
+                "input_gradients": calls[0].input_gradients,
                 "autocast": precision.autocast and str(precision.autocast),
-                "scale": steps[0].gradient_scale,
-                "draws": bool(subject.random_operators),
+                "scale": calls[0].gradient_scale,
+                "draws": bool(plan.random_operators),
+                "arguments": dict(plan.compilation.arguments),
+                "backend_arguments": dict(plan.compilation.backend_arguments),
             },
         )
         with self._tolerating("the model's inputs"):
-            inputs = [[tensor for _, tensor in named_tensors(step.inputs)] for step in steps]
+            inputs = [[tensor for _, tensor in named_tensors(call.inputs)] for call in calls]
             torch.save(inputs, self._journal.folder / "model-inputs.pt")
 
     def add_graph(
@@ -52,7 +54,7 @@ class Capture:
     ) -> Callable[[Sequence[Any]], None]:
         """Returns a function that saves the inputs of one later call too."""
         self._graphs += 1
-        name, device = f"graph-{self._graphs}", self._subject.device.type
+        name, device = f"graph-{self._graphs}", self._plan.device.type
         held = list(held_tensors(graph).values())
 
         def save(values: Sequence[Any], call: int = 2) -> None:
@@ -61,7 +63,6 @@ class Capture:
                     torch.save([plain(value) for value in (*values, *held)], path)
 
         save(inputs, call=1)
-        self._journal.add("settings", self._changed_settings())
         is_autocast = torch.is_autocast_enabled(device)
         modes = {
             "training": torch.is_grad_enabled(),
@@ -69,7 +70,7 @@ class Capture:
         }
         # Inductor draws other numbers than eager. A vanishing dropout rate keeps its kernels as
         # they are; eager's draws keep the masks, and serve for other random operators too.
-        for draws in dict.fromkeys((False, bool(self._subject.random_operators))):
+        for draws in dict.fromkeys((False, bool(self._plan.random_operators))):
             with self._tolerating("a graph"):
                 planned = copy.deepcopy(graph)
                 plan_dropout(planned, live=draws)
@@ -79,12 +80,15 @@ class Capture:
                 )
         return save
 
-    def _changed_settings(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in inductor_settings().items()
-            if isinstance(value, bool | int | float | str) and value != self._defaults.get(key)
-        }
+    def add_settings(self) -> None:
+        """Those that have been changed since this was made."""
+        settings = self._settings().items()
+        plain = ((k, v) for k, v in settings if isinstance(v, bool | int | float | str | None))
+        self._journal.add("settings", {k: v for k, v in plain if v != self._defaults.get(k)})
+
+    def _settings(self) -> dict[str, Any]:
+        compilation = self._plan.compilation
+        return configs.current_settings(*compilation.settings, *compilation.variant_settings)
 
     @contextmanager
     def _tolerating(self, what: str) -> Iterator[None]:

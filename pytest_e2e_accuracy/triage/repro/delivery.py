@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_e2e_accuracy.result import Status
+from pytest_e2e_accuracy.torch_compat import scripts
 from pytest_e2e_accuracy.triage.lab import Lab
-from pytest_e2e_accuracy.triage.repro import script, template, trying
+from pytest_e2e_accuracy.triage.repro import script, trying
 from pytest_e2e_accuracy.triage.symptoms import signature
 
 
@@ -50,13 +51,13 @@ def _failure(lab: Lab, path: Path) -> str | None:
 
 
 def _shows_failure(lab: Lab, code: int, output: str) -> bool:
-    _, started, rest = output.partition(template.STARTED)
+    _, started, rest = output.partition(scripts.STARTED)
     if not started or code == 0:
         return False
     if lab.failure.status is Status.FAIL_TO_RUN:
         wanted = signature(lab.failure.message).partition(": ")
         return any((wanted[2] or wanted[0])[:40] in signature(line) for line in rest.splitlines())
-    return code < 0 or f"\n{template.WRONG}" in rest
+    return code < 0 or f"\n{scripts.WRONG}" in rest
 
 
 def _run(lab: Lab, path: Path) -> tuple[int, str]:

@@ -1,17 +1,25 @@
-"""The text of a repro. Users' text enters it only as Python literals, or as their own source."""
+"""The text of a repro: of a graph's lines, of a whole model, or of one kernel."""
 
 from __future__ import annotations
 
 import ast
 import importlib.util
+import inspect
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_e2e_accuracy.triage import bounds
-from pytest_e2e_accuracy.triage.repro import template
+import torch
+
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.torch_compat import configs, scripts
+from pytest_e2e_accuracy.triage.kernels.recording import Launch
+from pytest_e2e_accuracy.triage.kernels.replay import BufferValue
+from pytest_e2e_accuracy.triage.portable import excess, was_overrun, with_guard
+
+NAME = "repro.py"
 
 
 @dataclass
@@ -26,30 +34,45 @@ class Conditions:
     settings: dict[str, Any]
     guarded: bool
     """Look for writes past the end of a buffer."""
-    dynamic: bool = False
-    """Trace every size as a symbol."""
+    arguments: dict[str, Any]
+    """For `torch.compile`."""
 
 
 def for_graph(
     function: str, names: Sequence[str], dynamic: Sequence[tuple[int, int]], conditions: Conditions
 ) -> str:
-    load = template.LOAD_GRAPH.format(names=list(names), dynamic=list(dynamic))
-    return _render(function, load, conditions)
+    return _render(conditions, source=function, model=None, names=list(names), dynamic_axes=dynamic)
 
 
-def for_model(source: str, seed: int, dtype: str, gradients: bool, conditions: Conditions) -> str:
-    """`source` defines `build()`."""
-    lines, future = source.split("\n"), ""
+def for_model(source: str, case: Case, dtype: str, gradients: bool, conditions: Conditions) -> str:
+    """`source` defines `build()`. Without one, the case's suite builds the model."""
+    lines, future = source.split("\n"), list[str]()
     for statement in reversed(ast.parse(source).body):
         is_future = isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
         is_main = isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)
         if is_future or is_main:
             del lines[statement.lineno - 1 : statement.end_lineno]
-            future += f"{ast.unparse(statement)}\n\n" * is_future
-    load = template.LOAD_MODEL.format(
-        seed=seed, device=conditions.device, dtype=dtype, gradients=gradients
+            future += [ast.unparse(statement)] * is_future
+    model = {"case": case.to_json(), "dtype": dtype, "gradients": gradients}
+    return _render(conditions, source="\n".join(lines).strip(), model=model, future=future)
+
+
+def write_for_kernel(folder: Path, launch: Launch, wrong: BufferValue | None = None) -> str:
+    folder.mkdir(exist_ok=True)
+    path, expected = folder / "kernel_repro.py", {}
+    if wrong is not None and wrong.expected is not None:
+        expected[wrong.buffer] = {**wrong.expected, "partial_sums": wrong.content.partial_sums}
+    data = {"names": launch.buffers, "arguments": launch.before, "homes": launch.homes}
+    torch.save({**data, "expected": expected}, path.with_suffix(".pt"))
+    text = scripts.render(
+        "kernel_repro",
+        kernel=launch.kernel,
+        launch=launch.tuning,
+        settings={configs.of_inductor("compile_threads"): 1},
+        helpers=_source_of(excess, with_guard, was_overrun),
     )
-    return _render("\n".join(lines).strip(), load, conditions, future)
+    path.write_text(text, encoding="utf-8")
+    return str(path)
 
 
 def with_imports(script: str, modules: Sequence[str], folders: Sequence[str] = ()) -> str:
@@ -59,7 +82,7 @@ def with_imports(script: str, modules: Sequence[str], folders: Sequence[str] = (
     homes = dict.fromkeys([*filter(None, map(_home, modules)), *folders])
     lines = ["", "# The failure needs code that is not torch's.", f"sys.path += {list(homes)!r}"]
     lines += [f"__import__({module!r})" for module in modules]
-    return script.replace(template.USER_IMPORTS, "\n".join(lines), 1)
+    return script.replace(scripts.USER_IMPORTS, "\n".join(lines), 1)
 
 
 def needs(script: str) -> list[str]:
@@ -89,31 +112,16 @@ def _home(module: str) -> str | None:
     return str(Path(place).parent) if place else None
 
 
-def _render(subject: str, load: str, conditions: Conditions, future: str = "") -> str:
-    device = conditions.device.partition(":")[0]
-    settings = {"fx_graph_cache": False, **conditions.settings}
-    lines = [f"torch._inductor.config.{key} = {value!r}" for key, value in settings.items()]
-    lines.append("torch._functorch.config.enable_autograd_cache = False")
-    if device != "cpu":
-        lines.append("torch.backends.cudnn.allow_tf32 = False")
-    backend = repr(conditions.backend)
-    if ":" in conditions.backend:
-        backend = f"staticmethod(__import__('pkgutil').resolve_name({backend}))"
-    autocast = conditions.autocast or "enabled=False"
-    return template.SCRIPT.format(
-        future=future,
-        preamble=template.PREAMBLE,
-        settings="\n".join(lines) + "\n",
-        subject=subject,
-        guards=template.GUARDS.format(device=device) + "\n" if conditions.guarded else "",
-        check_guards=template.CHECK_GUARDS if conditions.guarded else "",
-        excess=bounds.excess_source(),
-        backend=backend,
-        dynamic=", dynamic=True" if conditions.dynamic else "",
-        training=conditions.training,
-        load=load,
-        autocast=f"torch.autocast({device!r}, {autocast})",
-        scale=conditions.scale / 16,
-        started=template.STARTED,
-        wrong=template.WRONG,
-    )
+def _render(conditions: Conditions, **values: Any) -> str:
+    known = configs.current_settings()
+    values = {"future": (), **asdict(conditions), **values}
+    values["device"] = conditions.device.partition(":")[0]
+    values["settings"] = {
+        k: False for k in configs.NO_GRAPH_CACHES if k in known
+    } | conditions.settings
+    guards = (with_guard, was_overrun) if conditions.guarded else ()
+    return scripts.render("repro", helpers=_source_of(excess, *guards), **values)
+
+
+def _source_of(*functions: Callable[..., Any]) -> str:
+    return "\n\n".join(map(inspect.getsource, functions))

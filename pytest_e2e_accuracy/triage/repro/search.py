@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_e2e_accuracy.result import Status
+from pytest_e2e_accuracy.torch_compat import configs, scripts
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.kernels.blame import Fault
 from pytest_e2e_accuracy.triage.lab import Lab, OutOfTimeError
 from pytest_e2e_accuracy.triage.model_map import common_ancestor, is_within
-from pytest_e2e_accuracy.triage.repro import script, template, trying
+from pytest_e2e_accuracy.triage.repro import script, trying
 from pytest_e2e_accuracy.triage.repro.listing import Listing
 from pytest_e2e_accuracy.triage.stages import Stage
 from pytest_e2e_accuracy.triage.symptoms import signature
@@ -23,15 +24,6 @@ _SHARE_FOR_SHRINKING = 0.3
 _MOST_CUTS = 12
 _SHORT_ENOUGH = 20
 """Lines, where a kernel already shows the place."""
-_FROM_SUITE = """\
-def build():
-    from importlib import import_module
-    from pytest_e2e_accuracy.case import Case
-
-    case = Case.from_json({case!r})
-    workload = import_module(case.builder).build(case)
-    return workload.module, workload.inputs
-"""
 
 
 @dataclass(frozen=True)
@@ -151,11 +143,11 @@ class ReproSearch:
             with tokenize.open(file) as opened:
                 source, folders = opened.read(), [str(file.parent)]
         else:
-            source, folders = _FROM_SUITE.format(case=case.to_json()), []
+            source, folders = "", []
         gradients = model["training"] and model["input_gradients"]
         conditions = self._conditions(model["draws"])
-        conditions.dynamic = case.variant == "dynamic"
-        bare = script.for_model(source, case.seed, model["dtype"], gradients, conditions)
+        conditions.arguments |= model["arguments"]
+        bare = script.for_model(source, case, model["dtype"], gradients, conditions)
         text = script.with_imports(bare, self.user_modules, folders)
         arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
         path = self._try(trying.try_model, text, arguments, "the model's source")
@@ -164,7 +156,7 @@ class ReproSearch:
     def _conditions(self, draws: bool) -> script.Conditions:
         model, settings = self.survey.last("model"), self.survey.last("settings", {})
         if draws:
-            settings["fallback_random"] = True
+            settings[configs.of_inductor("fallback_random")] = True
         return script.Conditions(
             self.stage.backend,
             model["device"],
@@ -173,13 +165,16 @@ class ReproSearch:
             model["scale"],
             settings,
             guarded=self.fault is not None and self.fault.symptom == "overran",
+            arguments=model["backend_arguments"]
+            if self.stage.backend == self.lab.case.backend
+            else {},
         )
 
     def _try(
         self, job: Callable[..., str], text: str, arguments: dict[str, Any], label: str
     ) -> Path | None:
         lab = self.lab
-        path = lab.new_folder() / template.NAME
+        path = lab.new_folder() / script.NAME
         path.write_text(text, encoding="utf-8")
         common = {"case": lab.case.to_json(), "memory": lab.memory, "path": str(path)}
         for _ in range(lab.runs_for_a_cure):
@@ -187,7 +182,7 @@ class ReproSearch:
             if lab.failure.status is Status.FAIL_TO_RUN:
                 fails = signature(ending.error) == signature(lab.failure.message)
             else:
-                died = ending.signal is not None and template.STARTED in ending.output_tail
+                died = ending.signal is not None and scripts.STARTED in ending.output_tail
                 fails = bool(ending.value) or died
             outcome = ending.value or "right" if ending.returned else ending.cause
             print(f"[{lab.elapsed:4.0f} s] {label}: {outcome[:300]}")

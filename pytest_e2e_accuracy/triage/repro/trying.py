@@ -15,16 +15,16 @@ import torch
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.compile import backends
 from pytest_e2e_accuracy.checker.hardware import devices
+from pytest_e2e_accuracy.checker.model.instance import seed_everything
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
-from pytest_e2e_accuracy.checker.model.step import seed_everything
 from pytest_e2e_accuracy.checker.reference.float64 import everything_in_float64
 from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.checker.verdict.limits import limits_of, with_margin
 from pytest_e2e_accuracy.supervision import Holding, Supervision
-from pytest_e2e_accuracy.torch_compat import inductor
-from pytest_e2e_accuracy.torch_compat.configs import inductor_settings, set_compile_threads
+from pytest_e2e_accuracy.torch_compat import configs, inductor, scripts
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
-from pytest_e2e_accuracy.triage import bounds
-from pytest_e2e_accuracy.triage.repro import template
+from pytest_e2e_accuracy.triage.portable import excess
 from pytest_e2e_accuracy.triage.repro.capture import plain
 from pytest_e2e_accuracy.triage.repro.listing import Listing
 
@@ -32,7 +32,7 @@ FINAL_GRAPHS = "final-graphs.txt"
 _SAMPLES = 3
 _KEYS_KEPT = 3
 _LEAST_EXCESS = 1.5
-_BEYOND_ATOMICS = 4
+_BEYOND_ATOMICS = 6
 """On a card, two eager runs differ by rounding even without any draw."""
 Data = dict[str, Any]
 
@@ -93,7 +93,7 @@ def _move_in(supervision: Supervision, case: Data, memory: list[int]) -> Case:
     the_case = Case.from_json(case)
     backends.import_modules(the_case.imports)
     if cores := _take_room(supervision, *memory):
-        set_compile_threads(cores)
+        configs.set_compile_threads(cores)
     devices.claim_card(
         devices.resolve_device(the_case.device), supervision.card, supervision.card_memory
     )
@@ -114,18 +114,16 @@ def _try(path: Path, case: Case, data: Data) -> str:
     torch.save(data, data_file)
     repro = _load(path).Repro()
     eager = repro.run(compiled=False)
-    if not inductor_settings()["fallback_random"] and _depends_on_draws(repro, eager):
+    if not _draws_as_eager() and _depends_on_draws(repro, eager, case):
         return ""  # It would differ from eager with or without a bug.
     expected = _expectations(repro, eager, case)
-    torch.save(
-        {**data, "expected": {k: bounds.with_margin(e, 4) for k, e in expected.items()}}, data_file
-    )
+    torch.save({**data, "expected": {k: with_margin(e, 4) for k, e in expected.items()}}, data_file)
 
     def keep_graph(lowering: Any, module: Any) -> None:
         with path.with_name(FINAL_GRAPHS).open("a", encoding="utf-8") as file:
             file.write(lowering.module.code.strip() + "\n\n")
 
-    print(template.STARTED, flush=True)
+    print(scripts.STARTED, flush=True)
     with ExitStack() as stack:
         with suppress(MovedApiError):  # Then the graph is shown only as it was captured.
             stack.enter_context(inductor.watch_generated_modules(keep_graph))
@@ -133,28 +131,36 @@ def _try(path: Path, case: Case, data: Data) -> str:
             compiled = repro.run(compiled=True)
         except SystemExit as verdict:
             return str(verdict.code)
-    excesses = {key: bounds.excess(compiled.get(key), limits) for key, limits in expected.items()}
+    excesses = {key: excess(compiled.get(key), limits) for key, limits in expected.items()}
     wrong = [
         key
         for key in sorted(excesses, key=excesses.__getitem__, reverse=True)
         if excesses[key] > _LEAST_EXCESS or compiled[key].dtype != eager[key].dtype
     ][:_KEYS_KEPT]
     if wrong:
-        kept = {key: bounds.with_margin(expected[key], max(excesses[key], 1)) for key in wrong}
+        kept = {key: with_margin(expected[key], max(excesses[key], 1)) for key in wrong}
         torch.save({**data, "expected": kept}, data_file)
     return ", ".join(wrong)
 
 
-def _depends_on_draws(repro: Any, eager: Data) -> bool:
+def _draws_as_eager() -> bool:
+    return bool(configs.current_settings()[configs.of_inductor("fallback_random")])
+
+
+def _criterion(case: Case) -> Criterion:
+    return Criterion(PRECISIONS[case.dtype].unit, case.tolerance)
+
+
+def _depends_on_draws(repro: Any, eager: Data, case: Case) -> bool:
     other = repro.run(compiled=False, seed=1)
-    limits = {key: bounds.expectation(value.cpu(), [value]) for key, value in eager.items()}
-    return any(bounds.excess(other.get(k), e) > _BEYOND_ATOMICS for k, e in limits.items() if e)
+    limits = {key: limits_of(value, [value], _criterion(case)) for key, value in eager.items()}
+    return any(excess(other.get(k), e) > _BEYOND_ATOMICS for k, e in limits.items() if e)
 
 
 def _expectations(repro: Any, eager: Data, case: Case) -> Data:
     reference = eager
     # Other draws, or none of some operator in float64, leave eager as the reference.
-    if not inductor_settings()["fallback_random"]:
+    if not _draws_as_eager():
         try:
             with everything_in_float64():
                 reference = repro.run(compiled=False, dtype=torch.float64)
@@ -165,7 +171,7 @@ def _expectations(repro: Any, eager: Data, case: Case) -> Data:
         with random_rounding(PRECISIONS[case.dtype], seed):
             samples.append(repro.run(compiled=False))
     found = {
-        key: bounds.expectation(reference[key].cpu(), [run[key] for run in samples if key in run])
+        key: limits_of(reference[key], [r[key] for r in samples if key in r], _criterion(case))
         for key in eager
         if key in reference
     }

@@ -22,6 +22,10 @@ def swaps(graph, example_inputs):
     return graph.forward
 
 
+def swaps_if_told(graph, example_inputs, options=()):
+    return swaps(graph, example_inputs) if "precision" in options else graph.forward
+
+
 def refuses(graph, example_inputs):
     if _silus(graph):
         raise NotImplementedError("no kernel for ```silu``` <b>at 0x7f12</b>")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.checker.model.copying import convert
-from pytest_e2e_accuracy.checker.model.step import unchanged
+from pytest_e2e_accuracy.checker.model.instance import unchanged
 from pytest_e2e_accuracy.checker.model.tensors import map_tensors, named_tensors
 from pytest_e2e_accuracy.suites.workload import Inputs
 

@@ -1,4 +1,4 @@
-"""The yardsticks of a distributed step: each rank's run in turn, with the gradients averaged.
+"""The reference runs of each call. For ranks, each one's run in turn, with the gradients averaged.
 
 No collective takes part, so a fault in one cannot reach them.
 """
@@ -6,16 +6,28 @@ No collective takes part, so a fault in one cannot reach them.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
 from torch import Tensor
 
-from pytest_e2e_accuracy.checker.model.step import Observation, Observed
-from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.model.instance import Observation, Observed
+from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns, Remarks
 
 T = TypeVar("T")
+
+
+def reference_runs(compiled: CompiledRun, remarks: Remarks) -> list[ReferenceRuns]:
+    def of(run: CompiledRun, call: int) -> ReferenceRuns:
+        plan = replace(run.plan, device=CPU) if run.plan.eager_on_cpu else run.plan
+        if ranks := [of(rank, call) for rank in run.ranks]:
+            return _ReducedRuns(plan, run.tapes, call, remarks, ranks=ranks)
+        return ReferenceRuns(plan, run.tapes, call, remarks)
+
+    return [of(compiled, call) for call in range(len(compiled.observations))]
 
 
 def by_rank(parts: Sequence[Mapping[str, T]]) -> dict[str, T]:
@@ -23,7 +35,7 @@ def by_rank(parts: Sequence[Mapping[str, T]]) -> dict[str, T]:
 
 
 @dataclass
-class ReducedRuns(ReferenceRuns):
+class _ReducedRuns(ReferenceRuns):
     ranks: Sequence[ReferenceRuns] = field(kw_only=True)
 
     @cached_property
@@ -34,18 +46,18 @@ class ReducedRuns(ReferenceRuns):
     def initial(self) -> dict[str, Tensor]:
         return by_rank([rank.initial for rank in self.ranks])
 
-    def reference(self) -> Observation:
-        return self._reduced(lambda rank: rank.reference())
+    def float64(self) -> Observation:
+        return self._reduced(lambda rank: rank.float64())
 
-    def eager(self, repetition: int = 0) -> Observation:
-        return self._reduced(lambda rank: rank.eager(repetition))
+    def eager(self) -> Observation:
+        return self._reduced(lambda rank: rank.eager())
 
     def rounded(self, sample: int) -> Observation:
         samples = iter(range(sample * len(self.ranks), (sample + 1) * len(self.ranks)))
         return self._reduced(lambda rank: rank.rounded(next(samples)))
 
     def _reduced(self, run: Callable[[ReferenceRuns], Observation]) -> Observation:
-        keys = {f"{name}.grad" for name, _ in self.subject.module.named_parameters()}
+        keys = {f"{name}.grad" for name, _ in self.plan.module.named_parameters()}
         observations, means = [], dict[str, Tensor]()
         for rank in self.ranks:
             if not (observation := run(rank)):

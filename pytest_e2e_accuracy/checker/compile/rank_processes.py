@@ -60,7 +60,8 @@ class Ranks:
     starters: list[Connection]
 
     def run(self, order: object) -> list[Any]:
-        torch.save(order, self.folder / "order.pt")
+        with _must_pickle():
+            torch.save(order, self.folder / "order.pt")
         for starter in self.starters:
             with suppress(BrokenPipeError):
                 starter.send(None)
@@ -94,7 +95,8 @@ def waiting_ranks(count: int, work: Work, may_fork: bool) -> Iterator[Ranks]:
     """They start now, while this process can still fork, and work once they get their order."""
     context: Any = multiprocessing.get_context("fork" if may_fork else "spawn")
     if not may_fork:
-        _require_picklable(work)
+        with _must_pickle():
+            pickle.dumps(work)
     with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
         ranks = Ranks(Path(folder), [], [])
         try:
@@ -125,11 +127,13 @@ def _live(work: Work, rank: Rank, start: Connection) -> None:
     os._exit(0)  # An orderly exit would wait for the other ranks.
 
 
-def _require_picklable(work: Work) -> None:
+@contextmanager
+def _must_pickle() -> Iterator[None]:
     try:
-        pickle.dumps(work)
+        yield
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(f"the model must be picklable to reach other ranks: {error}") from error
+        what = "the model and the backend"
+        raise InputError(f"{what} must be picklable to reach other ranks: {error}") from error
 
 
 def _kill_with_children(process: BaseProcess) -> None:

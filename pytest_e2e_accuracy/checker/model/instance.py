@@ -1,19 +1,19 @@
-"""One call of a model, forward and backward, and everything that can be observed of it."""
+"""A copy of a model that can be called, and everything that can be observed of a call."""
 
 from __future__ import annotations
 
-import math
 import random
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.copying import convert, copy_inputs
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.checker.model.tensors import (
@@ -24,8 +24,7 @@ from pytest_e2e_accuracy.checker.model.tensors import (
 )
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.suites.workload import Inputs
-
-_MANY = 2**20
+from pytest_e2e_accuracy.torch_compat import precompiled
 
 
 class Observed(NamedTuple):
@@ -34,40 +33,6 @@ class Observed(NamedTuple):
 
 
 Observation = dict[str, Observed]
-
-
-@dataclass
-class Step:
-    """A set of inputs, and all else that must be equal in each run of them."""
-
-    inputs: Inputs
-    training: bool
-    seed: int
-    input_gradients: bool = True
-    gradient_scale: float = 1.0
-    _signs: dict[tuple[str, torch.Size], Tensor] = field(default_factory=dict, repr=False)
-
-    def reseeded(self, seed: int) -> Step:
-        return replace(self, seed=seed, _signs={})
-
-    def cotangent(self, key: str, output: Tensor) -> Tensor:
-        """Dense, so that every element counts; small whole numbers times a power of two."""
-        if output.numel() == 1:
-            return torch.full_like(output, self.gradient_scale)
-        if (key, output.shape) not in self._signs:
-            seed = zlib.crc32(f"{self.seed}{key}".encode())
-            self._signs[key, output.shape] = _eighths(output.shape, seed).mul_(2).sub_(7)
-        scale = self.gradient_scale * 2.0 ** -round(math.log2(max(output.numel(), 1)) / 2 + 2)
-        return self._signs[key, output.shape].to(output.device).to(output.dtype).mul_(scale)
-
-
-def _eighths(shape: torch.Size, seed: int) -> Tensor:
-    """Whole numbers below 8. Drawn one at a time, a language model's logits would take seconds."""
-    generator, count = torch.Generator().manual_seed(seed), shape.numel()
-    if count < _MANY:
-        return torch.randint(8, shape, generator=generator, dtype=torch.int8)
-    words = torch.empty(-(-count // 8), dtype=torch.int64).random_(generator=generator)
-    return words.view(torch.int8)[:count].view(shape).bitwise_and_(7)
 
 
 @dataclass
@@ -88,35 +53,36 @@ class Instance:
 
     def run(
         self,
-        step: Step,
+        call: Call,
         around_forward: AbstractContextManager[Any] | None = None,
     ) -> Observation:
         """The result's tensors are the live ones: copy them before the next call."""
-        self.module.train(step.training)
+        self.module.train(call.training)
         self.module.zero_grad(set_to_none=True)
         _cut_history(self.module)
-        leaves = copy_inputs(step.inputs, self.device, self.precision.storage)
-        for _, leaf in named_tensors(leaves) if step.training and step.input_gradients else ():
+        leaves = copy_inputs(call.inputs, self.device, self.precision.storage)
+        for _, leaf in named_tensors(leaves) if call.training and call.input_gradients else ():
             leaf.requires_grad_(leaf.is_floating_point())
-        seed_everything(step.seed)
-        with torch.set_grad_enabled(step.training):
+        seed_everything(call.seed)
+        uncompiled = precompiled.ignored() if self.forward is None else nullcontext()
+        with torch.set_grad_enabled(call.training), uncompiled:
             # A model may change an input in place, which autograd forbids for a leaf.
             inputs = map_tensors(_attached_copy, leaves)
             with self.precision.autocasting(self.device), around_forward or nullcontext():
                 returned = call_with(self.module if self.forward is None else self.forward, inputs)
             outputs = named_outputs(returned)
             roots = {key: output for key, output in outputs.items() if output.requires_grad}
-            if step.training and roots:
-                cotangents = [step.cotangent(key, output) for key, output in roots.items()]
-                torch.autograd.backward(list(roots.values()), cotangents)
+            if call.training and roots:
+                cotangents = [call.cotangent(key, output) for key, output in roots.items()]
+                _backward(list(roots.values()), cotangents)
         observation: Observation = {}
-        for key, kind, tensor in self._observables(step, outputs, leaves, inputs):
+        for key, kind, tensor in self._observables(call, outputs, leaves, inputs):
             unique = f"{kind}:{key}" if key in observation else key
             observation[unique] = Observed(kind, _dense(tensor.detach()))
         return observation
 
     def _observables(
-        self, step: Step, outputs: Mapping[str, Tensor], leaves: Inputs, inputs: Inputs
+        self, call: Call, outputs: Mapping[str, Tensor], leaves: Inputs, inputs: Inputs
     ) -> Iterator[tuple[str, str, Tensor]]:
         kind_of = getattr(type(self.module), "kind_of_output", lambda key: "output")
         for key, output in outputs.items():
@@ -126,7 +92,7 @@ class Instance:
                 yield f"{key}.grad", "gradient", leaf.grad
         for key, buffer in self.module.named_buffers():
             yield key, "buffer", buffer
-        originals = dict(named_tensors(step.inputs, "input"))
+        originals = dict(named_tensors(call.inputs, "input"))
         for key, tensor in named_tensors(inputs, "input"):
             if key not in originals or not unchanged(tensor, originals[key]):
                 yield key, "input", tensor
@@ -136,6 +102,7 @@ class Instance:
                 yield key, "parameter", parameter
 
 
+@runs_their_code
 def on_host(observation: Observation) -> Observation:
     return {k: Observed(kind, t.to("cpu", copy=True)) for k, (kind, t) in observation.items()}
 
@@ -162,10 +129,10 @@ def unchanged(tensor: Tensor, original: Tensor) -> bool:
 def _cut_history(module: nn.Module) -> None:
     """State that the last call computed must not lead backward into that call's freed graph."""
     for submodule in module.modules():
-        for holder in (vars(submodule), vars(submodule)["_buffers"]):
-            for name, value in holder.items():
-                if isinstance(value, Tensor) and value.grad_fn is not None:
-                    holder[name] = value.detach()
+        buffers = submodule.named_buffers(recurse=False, remove_duplicate=False)
+        for name, value in (*vars(submodule).items(), *buffers):
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                setattr(submodule, name, value.detach())
 
 
 def _attached_copy(leaf: Tensor) -> Tensor:
@@ -174,8 +141,14 @@ def _attached_copy(leaf: Tensor) -> Tensor:
     return convert(leaf, leaf.device, None).copy_(leaf) if leaf.layout == torch.strided else leaf
 
 
+@runs_their_code
 def call_with(model: Callable[..., Any], inputs: Inputs) -> Any:
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+@runs_their_code
+def _backward(roots: list[Tensor], cotangents: list[Tensor]) -> None:
+    torch.autograd.backward(roots, cotangents)
 
 
 def named_outputs(returned: object) -> dict[str, Tensor]:
@@ -198,6 +171,7 @@ def _number(value: bool | int | float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
+@runs_their_code
 def _dense(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Widened):
         return tensor.clone()

@@ -1,0 +1,108 @@
+"""The check for a script, a notebook or a test of one's own."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.errors import InputError, did_you_mean
+from pytest_e2e_accuracy.reports.notebook import as_html
+from pytest_e2e_accuracy.reports.text import describe_attempt
+from pytest_e2e_accuracy.result import Attempt, Finding, Status
+from pytest_e2e_accuracy.selection.matrix import choose, parse_variant
+from pytest_e2e_accuracy.variants import conflict
+
+
+@dataclass(frozen=True, repr=False)
+class CheckResult:
+    """True only if the check passed. It prints as a failure's table."""
+
+    case: Case
+    attempt: Attempt
+
+    @property
+    def status(self) -> Status:
+        """A string, such as `pass` or `fail_accuracy`."""
+        return self.attempt.status
+
+    @property
+    def failing_keys(self) -> list[str]:
+        """Worst first."""
+        return self.attempt.failing_keys
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """The figures of every output, gradient and buffer."""
+        return self.attempt.findings
+
+    def __bool__(self) -> bool:
+        return self.status is Status.PASS
+
+    def __repr__(self) -> str:
+        return describe_attempt(self.case, self.attempt)
+
+    def _repr_html_(self) -> str:
+        return as_html(self.case, self.attempt)
+
+
+def check(
+    model: Any,
+    inputs: Any = None,
+    *,
+    dtype: Any = None,
+    mode: str | None = None,
+    device: Any = "auto",
+    backend: str | Callable[..., Any] | None = None,
+    variant: str = "",
+    compile: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    tolerance: float = 1.0,
+    **settings: Any,
+) -> CheckResult:
+    """Run `model` compiled, eagerly and in float64, and judge each output and gradient.
+
+    `model` is a module, a function, a bound method, one of these already compiled, or a
+    `Workload`. It is copied, and never changed. `inputs` is a tuple, a dict or one tensor.
+    `dtype` and `mode` (`training` or `inference`) are by default the model's own.
+    `backend` is a name or a callable. `compile` has `torch.compile`'s other arguments.
+    `variant` is a name, or several joined by `+`. `tolerance` multiplies every bound.
+    `settings` are `options`, `ranks`, `reference_device` and `imports`, as in the pytest options.
+
+    Arguments that no model could run with raise `InputError`. All else is in the result's status.
+    """
+    # By name, because pytest's own processes import this module, and must not import torch.
+    in_hand = pkgutil.resolve_name("pytest_e2e_accuracy.checker.in_hand:InHand")
+    subject = in_hand.of(model, inputs, backend, compile)
+    names = [each.name for each in fields(Case)]
+    for name in settings.keys() - names:
+        hint = did_you_mean(name, names, 0.6) or ": torch.compile's own go in compile={...}"
+        raise InputError(f"check takes no {name!r}{hint}")
+    if reason := conflict(variant := parse_variant(variant)):
+        raise InputError(reason)
+    if not (isinstance(tolerance, int | float) and 0 < tolerance < float("inf")):
+        raise InputError(f"the tolerance must be a number above 0, not {tolerance!r}")
+    if not isinstance(seed, int):
+        raise InputError(f"the seed must be a whole number, not {seed!r}")
+    for name in {"options", "imports"} & settings.keys():
+        settings[name] = (*([given] if isinstance(given := settings[name], str) else given),)
+    case = Case(
+        **{"suite": "check", "model": subject.name, "size": "full", **settings},
+        dtype=choose("dtype", str(dtype or subject.dtype).removeprefix("torch."), DTYPES),
+        mode=choose("mode", mode or subject.mode, MODES),
+        device=str(device),
+        variant=variant,
+        seed=seed,
+        tolerance=tolerance,
+    )
+    return CheckResult(*subject.check(case))
+
+
+def assert_accurate(model: Any, inputs: Any = None, **arguments: Any) -> CheckResult:
+    """As `check`, but anything other than a pass raises `AssertionError`, a skip too."""
+    __tracebackhide__ = True
+    if not (result := check(model, inputs, **arguments)):
+        raise AssertionError(str(result))
+    return result

@@ -1,0 +1,63 @@
+"""What the compiled run computed, drew and compiled."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from pytest_e2e_accuracy.checker.compile.compilation import Tally
+from pytest_e2e_accuracy.checker.model.instance import Observation
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.randomness.tape import Tape
+from pytest_e2e_accuracy.torch_compat import dynamo
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """What a variant needs to know of a graph that Dynamo captured."""
+
+    operators: Counter[str]
+    inputs: list[tuple[tuple[int, ...], tuple[int, ...]]]
+    """The shape and strides of each plain tensor."""
+    is_dynamic: bool
+    is_bucket: bool
+
+    @classmethod
+    def of(cls, graph: fx.GraphModule, example_inputs: list[Any]) -> Graph:
+        targets = (node.target for node in graph.graph.nodes if node.op.startswith("call"))
+        return cls(
+            Counter(getattr(target, "__name__", str(target)) for target in targets),
+            [
+                (tuple(value.shape), value.stride())
+                for value in example_inputs
+                if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+            ],
+            dynamo.has_symbolic_input(graph.graph),
+            dynamo.is_ddp_piece(graph),
+        )
+
+
+@dataclass(frozen=True)
+class CompiledRun:
+    plan: Plan
+    """As it ran: the seeds may have moved on, and dropout may have vanished."""
+    observations: list[Observation]
+    """One for each call, on the host."""
+    tapes: list[Tape]
+    counts: dict[str, int]
+    graphs_by_call: list[set[Graph]]
+    code: list[str]
+    """What Inductor generated."""
+    tally: Tally
+    attention: set[str]
+    """The fused attention kernels that it used."""
+    ranks: tuple[CompiledRun, ...] = ()
+    """Each rank's own run. The fields above are then the first's, but for the observations."""
+
+    @property
+    def graphs(self) -> set[Graph]:
+        return set().union(*self.graphs_by_call)

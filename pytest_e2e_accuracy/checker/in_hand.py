@@ -1,0 +1,93 @@
+"""A model that the caller has in hand, in whatever form, made ready for the check."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_e2e_accuracy.case import DTYPES, Case
+from pytest_e2e_accuracy.checker.attempt import Given, check_case
+from pytest_e2e_accuracy.checker.compile import backends
+from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
+from pytest_e2e_accuracy.checker.hardware import devices, environment
+from pytest_e2e_accuracy.checker.model.callables import OWNER, CallableModule
+from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors
+from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.result import Attempt
+from pytest_e2e_accuracy.suites.workload import Workload, as_inputs
+from pytest_e2e_accuracy.supervision import Supervision
+from pytest_e2e_accuracy.torch_compat import precompiled
+
+
+@dataclass(frozen=True)
+class InHand:
+    name: str
+    workload: Workload
+    backend: str | backends.Backend
+    compile: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        inputs: Any,
+        backend: str | backends.Backend | None = None,
+        compile: Mapping[str, Any] | None = None,
+    ) -> InHand:
+        """What is already compiled keeps its backend and arguments, unless others are given."""
+        workload = model if isinstance(model, Workload) else Workload(model, as_inputs(inputs))
+        if workload is model and inputs is not None:
+            raise InputError("a Workload has its own inputs: give no others")
+        if not callable(workload.module) or isinstance(workload.module, type):
+            raise InputError(f"the model must be a module or a function, not {workload.module!r}")
+        if not isinstance(compile, Mapping | None):
+            raise InputError(f"compile must be a dict of torch.compile's arguments: {compile!r}")
+        own = precompiled.arguments_of(workload.module)
+        own_backend = own.pop("backend", "inductor")
+        if backend not in (None, own_backend):
+            own = {name: value for name, value in own.items() if name not in ("mode", "options")}
+        inner = precompiled.uncompiled(workload.module)
+        name = getattr(inner, "__name__", type(inner).__name__)
+        if owner := getattr(inner, "__self__", None):
+            name = f"{type(owner).__name__}.{name}"
+        module = inner if isinstance(inner, nn.Module) else CallableModule(inner)
+        workload = replace(workload, module=module, inputs=as_inputs(workload.inputs))
+        return cls(name, workload, backend or own_backend, {**own, **(compile or {})})
+
+    @property
+    def dtype(self) -> str:
+        weights = list(self.workload.module.parameters())
+        tensors = weights or distinct_tensors(self.workload.inputs)
+        names = (str(tensor.dtype).removeprefix("torch.") for tensor in tensors)
+        return next((name for name in names if name in DTYPES), DTYPES[0])
+
+    @property
+    def mode(self) -> str:
+        return "training" if self.workload.module.training else "inference"
+
+    def check(self, case: Case) -> tuple[Case, Attempt]:
+        """Also returns the case as it ran."""
+        backends.import_modules(case.imports)  # It may bring the device.
+        device = devices.resolve_device(case.device)
+        compilation_of(self.backend, case.options, self.compile)
+        backend = self.backend
+        if not isinstance(backend, str):
+            backend = f"<{getattr(backend, '__name__', type(backend).__name__)}>"
+        case = replace(case, device=str(device), backend=backend)
+        given = Given(self.workload, self.backend, self.compile)
+        # Under the caller's inference mode, training would have no gradients to check.
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            attempt = check_case(case, Supervision(), given)
+        findings = (replace(f, key=f.key.replace(f"{OWNER}.", "")) for f in attempt.findings)
+        return case, replace(attempt, findings=tuple(findings))
+
+
+@cache
+def environment_of(name: str) -> dict[str, Any]:
+    device = torch.device(name)
+    return environment.describe(device, devices.card_memories(device))

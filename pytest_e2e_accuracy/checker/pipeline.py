@@ -1,0 +1,81 @@
+"""A check from its plan on: the variants, the runs, then one comparison."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.hardware.turns import Turns
+from pytest_e2e_accuracy.checker.model.first_run import fitted_to_eager
+from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan, Transform
+from pytest_e2e_accuracy.checker.progress import Progress
+from pytest_e2e_accuracy.checker.reference.reduced import reference_runs
+from pytest_e2e_accuracy.checker.variants.inductor_modes import with_call_to_replay
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.checker.verdict.judge import judge
+from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.variants import VARIANTS, parts
+
+
+def with_variants(plan: Plan, variant: str) -> Plan:
+    """Those that change the model come before its first run, and the one that calls it last."""
+
+    def acting_on(what: str) -> list[Transform]:
+        return [partial(_apply, name) for name in parts(variant) if VARIANTS[name].acts_on == what]
+
+    transforms = [*acting_on("model"), fitted_to_eager, *acting_on("compiler")]
+    for transform in (*transforms, with_call_to_replay, *acting_on("caller")):
+        plan = transform(plan)
+    if plan.compilation.arguments and not plan.compilation.uses_dynamo:
+        return plan.with_notes(f"The arguments of torch.compile do not apply to {variant}.")
+    return plan
+
+
+def carry_out(
+    plan: Plan, run_compiled: Callable[[Plan], CompiledRun], progress: Progress
+) -> Attempt:
+    with progress.phase("compiled"):
+        compiled = progress.note(run_compiled(plan))
+    if plan.compilation.uses_dynamo and not compiled.counts["graphs"]:
+        return Attempt(Status.NOT_COMPILED, "torch.compile captured no graph", phase="compiled")
+    with progress.phase("reference"):
+        runs = reference_runs(compiled, progress.remarks)
+        criterion = Criterion(plan.precision.unit, plan.tolerance)
+        turns = Turns() if plan.eager_on_cpu else progress.turns
+        judgement = judge(compiled.observations, runs, criterion, turns)
+        progress.keep_for_inspection(compiled, runs, judgement)
+    attempt = Attempt(*judgement.status(), tuple(judgement.findings.values()))
+    attempt = _with_effects(attempt, compiled, progress)
+    if attempt.status is not Status.PASS or plan.follow_up is None:
+        return attempt
+    with progress.phase("eager"):
+        plan = progress.in_turn("eager", partial(plan.follow_up, compiled))
+    del compiled, runs
+    later = carry_out(plan, run_compiled, progress)
+    return replace(later, findings=attempt.findings + later.findings)
+
+
+def _apply(name: str, plan: Plan) -> Plan:
+    transform: Transform = pkgutil.resolve_name(
+        f"{__package__}.variants.{VARIANTS[name].transform}"
+    )
+    try:
+        return transform(plan)
+    except NotApplicableError as error:
+        raise NotApplicableError(f"{name} does not apply: {error}") from error
+
+
+def _with_effects(attempt: Attempt, compiled: CompiledRun, progress: Progress) -> Attempt:
+    for variant, effect in compiled.plan.effects:
+        try:
+            progress.notes.append(effect(compiled))
+        except NoEffectError as error:
+            lack = f"{variant} had no effect: {error}"
+            if attempt.status is Status.PASS:
+                attempt = Attempt(Status.NOT_COMPILED, lack, attempt.findings, phase="compiled")
+            else:  # A wrong result is the greater news.
+                progress.notes.append(f"{lack}.")
+    return attempt

@@ -1,0 +1,156 @@
+"""What a check will do. Variants and triage make new plans from it, and nothing changes one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker.compile.compilation import Compilation, Watcher
+from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.model.call import Call
+from pytest_e2e_accuracy.checker.model.copying import copy_inputs, copy_module
+from pytest_e2e_accuracy.checker.model.instance import Instance, call_with
+from pytest_e2e_accuracy.checker.model.other_inputs import fresh_inputs
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, Precision
+from pytest_e2e_accuracy.checker.model.shared_weights import SharedWeights
+from pytest_e2e_accuracy.checker.randomness.dropout_sites import make_rates_vanish
+from pytest_e2e_accuracy.suites.workload import Inputs, Workload
+from pytest_e2e_accuracy.variants import parts
+
+if TYPE_CHECKING:
+    from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+
+Transform = Callable[["Plan"], "Plan"]
+Effect = Callable[["CompiledRun"], str]
+"""Returns a sentence on what shows that a variant was at work, or raises `NoEffectError`."""
+
+
+class NotApplicableError(Exception):
+    """The variant has nothing to act on in this model. The case is skipped."""
+
+
+class NoEffectError(Exception):
+    """The variant should have changed the run, and did not. The case cannot pass."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """It may be sent to other processes, so its functions are named ones, or partials of them."""
+
+    module: nn.Module
+    """On the host, already rounded to the case's dtype. Every run gets its own copy."""
+    calls: tuple[Call, ...]
+    precision: Precision
+    device: torch.device
+    reference_device: torch.device
+    compilation: Compilation = field(default_factory=Compilation)
+    tolerance: float = 1.0
+    eager_on_cpu: bool = False
+    keeps_state: bool = True
+    """Whether a call depends on the earlier ones, which must then run before it."""
+    random_operators: frozenset[str] = frozenset()
+    live_dropout: bool = True
+    resized_inputs: Inputs | None = None
+    """The suite's own, in another batch size and length."""
+    ranks: int = 1
+    """The processes that a distributed variant is to use."""
+    calls_by_rank: tuple[tuple[Call, ...], ...] = ()
+    effects: tuple[tuple[str, Effect], ...] = ()
+    """With the name of each one's variant."""
+    follow_up: Callable[[CompiledRun], Plan] | None = None
+    """What to check next, once this plan has passed."""
+    notes: tuple[str, ...] = ()
+    weights: SharedWeights = field(default_factory=SharedWeights)
+
+    @classmethod
+    def of(
+        cls,
+        workload: Workload,
+        case: Case,
+        compilation: Compilation,
+        reference_device: torch.device,
+    ) -> Plan:
+        precision, second = PRECISIONS[case.dtype], workload.second_inputs
+        both = workload.inputs, fresh_inputs(workload.inputs) if second is None else second
+        calls = tuple(
+            Call(copy_inputs(inputs, CPU, precision.storage), case.training, case.seed * 1000 + n)
+            for n, inputs in enumerate(both)
+        )
+        resize = workload.resized_inputs if "dynamic" in parts(case.variant) else None
+        return cls(
+            copy_module(_materialised(workload), CPU, precision.storage),
+            calls,
+            precision,
+            torch.device(case.device),
+            reference_device,
+            compilation,
+            case.tolerance,
+            resized_inputs=resize() if resize else None,
+            ranks=case.ranks,
+        )
+
+    def instance(
+        self,
+        precision: Precision | None = None,
+        device: torch.device | None = None,
+        given: Mapping[int, Tensor] | None = None,
+        is_parked: bool = False,
+    ) -> Instance:
+        """`given` has the large weights, where they are not to be copied."""
+        precision, device = precision or self.precision, device or self.device
+        if given is None and (precision, device) == (self.precision, self.device):
+            given = self.weights.narrow(self.module, device)
+        module = copy_module(self.module, device, precision.storage, given)
+        if not self.live_dropout:
+            make_rates_vanish(module)
+        instance = Instance(module, device, precision)
+        if not is_parked:
+            instance.note_weights()
+        return instance
+
+    def compiled(self, **changes: Any) -> Plan:
+        return replace(self, compilation=replace(self.compilation, **changes))
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Plan:
+        return self.compiled(variant_settings={**self.compilation.variant_settings, **settings})
+
+    def with_watcher(self, watcher: Watcher) -> Plan:
+        return self.compiled(watchers=(*self.compilation.watchers, watcher))
+
+    def with_effect(self, variant: str, effect: Effect) -> Plan:
+        return replace(self, effects=(*self.effects, (variant, effect)))
+
+    def with_notes(self, *notes: str) -> Plan:
+        return replace(self, notes=(*self.notes, *filter(None, notes)))
+
+    def with_call(self, inputs: Inputs) -> Plan:
+        """One more, like the last but for its inputs and seed."""
+        last, inputs = self.calls[-1], copy_inputs(inputs, CPU, self.precision.storage)
+        return replace(self, calls=(*self.calls, replace(last, inputs=inputs, seed=last.seed + 1)))
+
+    def with_all_calls(self, **changes: Any) -> Plan:
+        return replace(self, calls=tuple(replace(call, **changes) for call in self.calls))
+
+    def with_inputs(self, change: Callable[[Inputs], Inputs]) -> Plan:
+        calls = tuple(replace(call, inputs=change(call.inputs)) for call in self.calls)
+        resized = self.resized_inputs and change(self.resized_inputs)
+        return replace(self, calls=calls, resized_inputs=resized)
+
+
+@runs_their_code
+def _materialised(workload: Workload) -> nn.Module:
+    """A lazy module gets its parameters in its first call."""
+    module: nn.Module = workload.module
+    if not any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
+        return module
+    module, inputs = copy.deepcopy((module, workload.inputs))
+    with torch.no_grad():
+        call_with(module, inputs)
+    return module

@@ -1,0 +1,84 @@
+"""From what the compiled run recorded to tapes, and uncompiled runs that play them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pytest_e2e_accuracy.checker.hardware.turns import Turns
+from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.randomness.player import Player
+from pytest_e2e_accuracy.checker.randomness.recorder import Recorder
+from pytest_e2e_accuracy.checker.randomness.tape import (
+    MASK_OPERATORS,
+    MissingMaskError,
+    Reading,
+    Tape,
+)
+
+REPLAYABLE = {*MASK_OPERATORS, "rand", "rand_like", "randn", "randn_like"}
+"""Those whose numbers can be recovered from Inductor's kernels."""
+
+
+def replay(
+    plan: Plan, tapes: Sequence[Tape], call: int, instance: Instance
+) -> tuple[Observation, Player]:
+    """Run up to `call`, counted from 0, with the compiled run's random numbers."""
+    for index in range(0 if plan.keeps_state else call, call + 1):
+        observation: Observation = {}  # Frees the last call's tensors first.
+        with Player(tapes[index]) as player:
+            dropout = player.forward_context(has_dropout=bool(plan.random_operators))
+            observation = instance.run(plan.calls[index], dropout)
+        player.finish()
+    return observation, player
+
+
+def require_replay(plan: Plan, tapes: Sequence[Tape], turns: Turns) -> None:
+    """Raises `ReplayError` while the model can still be compiled another way."""
+
+    def replay_all() -> None:
+        turns.begin("replay")
+        with plan.weights.on_card():
+            for call in range(len(plan.calls)):
+                replay(plan, tapes, call, plan.instance())
+
+    turns.run(replay_all)
+
+
+def read_tapes(
+    plan: Plan,
+    recorders: Sequence[Recorder],
+    first: Observation,
+    reseeded: Callable[[], Observation],
+    turns: Turns,
+) -> list[Tape]:
+    """`first` is what the first call gave, and `reseeded` makes it again with another seed."""
+
+    def read(reading: Reading) -> list[Tape]:
+        return turns.run(
+            lambda: [r.tape(live=plan.live_dropout, reading=reading) for r in recorders]
+        )
+
+    def mismatch(tapes: list[Tape]) -> float:
+        turns.begin("replay")
+        return _gap(first, replay(plan, tapes, 0, plan.instance())[0])
+
+    if not plan.random_operators:
+        return [Tape() for _ in recorders]
+    try:
+        tapes = read("keeps high")
+    except MissingMaskError:
+        # A backend may draw where no operator shows it. If no seed matters, it draws nothing.
+        if recorders[0].operators or _gap(first, reseeded()):
+            raise
+        return read("draws nothing")
+    if not any(tape.ambiguous for tape in tapes):
+        return tapes
+    both = tapes, read("keeps low")
+    return turns.run(lambda: min(both, key=mismatch))
+
+
+def _gap(one: Observation, other: Observation) -> float:
+    pairs = ((a.value, other[k].value) for k, a in one.items() if a.kind == "output" and k in other)
+    differences = (a.double() - b.cpu().double() for a, b in pairs if a.shape == b.shape)
+    return sum(float(difference.nan_to_num().abs().sum()) for difference in differences)
