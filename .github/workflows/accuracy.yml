@@ -189,7 +189,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the commands, without torch
-        run: python -m pip install --no-deps ./.e2e-accuracy
+        run: python -m pip install --no-deps ./.e2e-accuracy msgspec
       - uses: actions/download-artifact@v8
         with:
           pattern: ${{ needs.plan.outputs.name }}.part.*

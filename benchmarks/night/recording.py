@@ -7,13 +7,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker.hardware.sizing import estimate
+from pytest_e2e_accuracy.reports.json_file import read_run
 from pytest_e2e_accuracy.result import Stage
+from pytest_e2e_accuracy.suites import huggingface
 from pytest_e2e_accuracy.suites.workload import Footprint
 
 RECORDING = Path(__file__).with_name("recording.jsonl")
-BUILDER = "pytest_e2e_accuracy.suites.huggingface"
+BUILDER = huggingface.__name__
 MIB = 2**20
+_MAY_NEED_TINY = 5 * 10**8
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,39 @@ class Recorded:
 
 Night = dict[str, list[Recorded]]
 """By id, the case at each size at which it was recorded."""
+
+
+def of_results(files: Iterable[Path]) -> list[Recorded]:
+    """A later file wins. Each case also gets smaller records, for cards that need them."""
+    found: dict[tuple[str, str], Recorded] = {}
+    for result in (result for file in files for result in read_run(file).results):
+        attempt, case = result.decisive, replace(result.case, suite="huggingface")
+        if attempt.findings and attempt.reference_device != "cpu":
+            stages = tuple(s for s in attempt.stages if s.seconds > 0.02 and not s.ran_out)
+            seconds = attempt.seconds - sum(s.seconds for s in attempt.stages if s.ran_out)
+            host, footprint = attempt.peak_memory["host"], huggingface.footprint(case)
+            found[case.id, case.size] = Recorded(case, seconds, host, stages, footprint)
+    for record in list(found.values()):
+        shallow = found.setdefault((record.case.id, "shallow"), _smaller(record, "shallow"))
+        if shallow.footprint.parameters > _MAY_NEED_TINY:
+            found.setdefault((record.case.id, "tiny"), _smaller(record, "tiny"))
+    return list(found.values())
+
+
+def _smaller(record: Recorded, size: str) -> Recorded:
+    """Memory shrinks as its estimate does, and time less than the weights do."""
+    case, card = replace(record.case, size=size), torch.device("cuda")
+    footprint = huggingface.footprint(case)
+    was, now = (estimate(case, each, card, card) for each in (record.footprint, footprint))
+    time = 0.3 + 0.3 * footprint.parameters / record.footprint.parameters
+
+    def scaled(stage: Stage) -> Stage:
+        name = stage.name if stage.name in now else "compiled"
+        peak, kept = stage.peak * now[name] // was[name], stage.kept * now["card"] // was["card"]
+        return Stage(stage.name, stage.seconds * time, kept=kept, peak=peak)
+
+    stages = tuple(map(scaled, record.stages))
+    return Recorded(case, record.seconds * time, record.host_bytes, stages, footprint, True)
 
 
 def write(records: Iterable[Recorded], path: Path = RECORDING) -> None:

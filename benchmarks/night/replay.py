@@ -35,7 +35,7 @@ _STACKS = 264 * MIB
 _CPU_SLOWNESS = 30
 """A guess, for the few cases whose float64 run is too large for a small card."""
 _SLICE = 5.0
-_TOO_LARGE = Footprint(10**12, 0)
+TOO_LARGE = Footprint(10**12, 0)
 
 
 @dataclass(frozen=True)
@@ -181,9 +181,7 @@ class _Process(Supervision):
         self.may_park, self.measured = True, replay.peaks.of(case)
         records = replay.night[case.id]
         footprints = {record.case.size: record.footprint for record in records}
-        plan = sizing.size_case(
-            case, lambda c: footprints.get(c.size, _TOO_LARGE), CARD, CARD, self
-        )
+        plan = sizing.size_case(case, lambda c: footprints.get(c.size, TOO_LARGE), CARD, CARD, self)
         record = _varied(next(r for r in records if r.case.size == plan.size), setting)
         if plan.reference_device != CARD:
             record = _with_reference_on_cpu(record)

@@ -66,7 +66,7 @@ def run_session(config: pytest.Config) -> Generator[None, int, int]:
         if not bisecting:
             raise
         print("This commit cannot be judged:", *error.args, file=sys.stderr)
-        return UNJUDGED
+        raise SystemExit(UNJUDGED) from error  # A wrapper may not return before it has yielded.
     if code == pytest.ExitCode.OK and ledger and not ledger.begun:
         # A conftest has called `pytest.exit(returncode=0)` before the session began.
         print("No case of the suite was run.", file=sys.stderr)

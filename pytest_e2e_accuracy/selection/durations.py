@@ -17,6 +17,7 @@ from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Result, Status
 from pytest_e2e_accuracy.results_json import MAX_RESULTS_BYTES, parse_results
 from pytest_e2e_accuracy.selection.matrix import choose, parse_variant
+from pytest_e2e_accuracy.selection.suites import WHOLE_OF_SUITE
 from pytest_e2e_accuracy.selection.tables import cells
 from pytest_e2e_accuracy.selection.tables.table import Layout, Notify, errors_at, read_table
 from pytest_e2e_accuracy.shipped import SHIPPED
@@ -39,9 +40,8 @@ class _Key(NamedTuple):
 
     @classmethod
     def of(cls, case: Case) -> _Key:
-        return cls(
-            case.suite.casefold(), case.model.casefold(), case.dtype, case.mode, case.variant
-        )
+        suite = WHOLE_OF_SUITE.get(case.suite, case.suite).casefold()
+        return cls(suite, case.model.casefold(), case.dtype, case.mode, case.variant)
 
 
 _COLUMNS = (*_Key._fields, "seconds")

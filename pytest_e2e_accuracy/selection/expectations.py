@@ -23,8 +23,8 @@ from pytest_e2e_accuracy.selection.tables.table import Notify
 class Expectation:
     rule: Rule = field(default_factory=Rule)
     """The rule for the size that the case is planned at."""
-    rule_if_shallow: Rule | None = None
-    """Under size `auto`, the rule for a model that turns out not to fit."""
+    rules_if_smaller: Mapping[str, Rule] = field(default_factory=dict)
+    """Under size `auto`, by size, the rules for a model that turns out not to fit."""
     graph_breaks: int | None = None
 
     @property
@@ -38,7 +38,7 @@ class Expectation:
     @property
     def reruns(self) -> int:
         """The most reruns that an accuracy failure can get, before the size that runs is known."""
-        rules = filter(None, (self.rule, self.rule_if_shallow))
+        rules = (self.rule, *self.rules_if_smaller.values())
         return max(rule.reruns if rule.expect is Expect.FLAKY else 0 for rule in rules)
 
     @property
@@ -47,8 +47,8 @@ class Expectation:
 
     def after(self, attempt: Attempt) -> Expectation:
         """The expectation for the size that really ran."""
-        rule = self.rule_if_shallow if attempt.size == "shallow" else None
-        return replace(self, rule=rule or self.rule, rule_if_shallow=None)
+        rule = self.rules_if_smaller.get(attempt.size, self.rule)
+        return replace(self, rule=rule, rules_if_smaller={})
 
     def expects(self, attempt: Attempt) -> bool:
         """Whether the attempt is the failure that was expected."""
@@ -140,14 +140,15 @@ class Expectations:
             return user_rule or recorded or suite_rule or Rule()
 
         if case.size != "auto":
-            return Expectation(rule_at(case.size, can_skip=True), None, graph_breaks)
+            return Expectation(rule_at(case.size, can_skip=True), {}, graph_breaks)
         if case.source:  # A user's file has one size.
-            return Expectation(rule_at("full", can_skip=True), None, graph_breaks)
+            return Expectation(rule_at("full", can_skip=True), {}, graph_breaks)
         if case.device.partition(":")[0] == "cpu":
-            return Expectation(rule_at("tiny", can_skip=True), None, graph_breaks)
+            return Expectation(rule_at("tiny", can_skip=True), {}, graph_breaks)
         # Only the child learns that a model does not fit, and by then it is too late to skip.
         planned = rule_at("full", can_skip=True)
-        return Expectation(planned, rule_at("shallow", can_skip=False), graph_breaks)
+        smaller = {size: rule_at(size, can_skip=False) for size in ("shallow", "tiny")}
+        return Expectation(planned, smaller, graph_breaks)
 
     def _recorded(self, case: Case) -> tuple[Rule | None, int | None]:
         """The baseline's word on the case, as a rule, and the graph breaks that it records."""

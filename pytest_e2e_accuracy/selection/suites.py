@@ -16,10 +16,13 @@ from pytest_e2e_accuracy.shipped import SHIPPED
 
 _BUILDER_OF_SUITE = {
     "huggingface": "pytest_e2e_accuracy.suites.huggingface",
+    "huggingface_quick": "pytest_e2e_accuracy.suites.huggingface",
     "huggingface_all": "pytest_e2e_accuracy.suites.huggingface",
     "timm_models": "pytest_e2e_accuracy.suites.timm_models",
     "torchbench": "pytest_e2e_accuracy.suites.torchbench",
 }
+WHOLE_OF_SUITE = {"huggingface_quick": "huggingface"}
+"""A part has the rules and the durations of the whole."""
 _FILE_BUILDER = "pytest_e2e_accuracy.suites.python_file"
 _UNSAFE_IN_ID = re.compile(r"[^A-Za-z0-9_.-]+")
 
@@ -44,9 +47,9 @@ class Suite:
 
 def shipped_suites() -> list[Suite]:
     return [
-        Suite(name, builder, "", model_list, _if_present(SHIPPED / f"{name}.rules.toml"))
+        Suite(name, builder, "", SHIPPED / f"{name}.txt", _if_present(SHIPPED / rules))
         for name, builder in _BUILDER_OF_SUITE.items()
-        if (model_list := _if_present(SHIPPED / f"{name}.txt"))
+        for rules in [f"{WHOLE_OF_SUITE.get(name, name)}.rules.toml"]
     ]
 
 

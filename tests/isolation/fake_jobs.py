@@ -232,3 +232,14 @@ def waits_then_loads_a_kernel(folder, supervision):
     waits(folder, supervision)
     damaged = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernel.so").exists()
     return Status.FAIL_TO_RUN if damaged else None
+
+
+def reads_a_parked_weight(folder, supervision):
+    if supervision.may_park:
+        supervision.offer("unparked")
+        ctypes.string_at(0)
+
+
+def outgrows_its_estimate(folder, supervision):
+    supervision.offer("smaller")
+    return None if supervision.sizes_too_large else Status.OOM

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_e2e_accuracy.attribution import OUR_ERROR
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Attempt, Status
 
@@ -61,7 +62,7 @@ def test_every_way_to_die_is_a_crash_that_names_its_cause(bench, start_method):
         "is_killed": "killed by SIGKILL in the compiled phase",
         "exits": "exited with code 0 and no result in the compiled phase",
         "exits_hard": "exited with code 0 and no result in the compiled phase",
-        "raises": "KeyError: 'a bug of ours' in the compiled phase",
+        "raises": f"{OUR_ERROR}: KeyError: 'a bug of ours' in the compiled phase",
     }
     attempts = {model: bench.run(model) for model in causes}
     assert {model: attempt.message for model, attempt in attempts.items()} == causes

@@ -199,7 +199,10 @@ def test_a_conftest_found_during_collection_can_still_define_dtype(pytester, pro
         ("--e2e-resume", "*needs --e2e-json*"),
         ("--e2e-batch-size=2", "*build() decides"),
         ("--dist=each -n2", "*several results*"),
-        ("--e2e-suite= --e2e-json=out.json", "*--e2e-json does nothing without --e2e-suite"),
+        (
+            "--e2e-suite= --e2e-json=out.json",
+            "*--e2e-json does nothing without --e2e-suite, or a test*",
+        ),
         ("--e2e-json=models", "*cannot write models: it is a folder"),
         ("--e2e-json=same --e2e-html=same", "*a file of their own"),
         *(

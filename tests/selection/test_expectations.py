@@ -122,11 +122,11 @@ def test_library_names_are_spelt_freely(load):
     assert expectations.for_case(case(), {"PyTorch-Triton": "3.5.0"}).skip
 
 
-@pytest.mark.parametrize("marked", ["full", "shallow"])
+@pytest.mark.parametrize("marked", ["full", "shallow", "tiny"])
 def test_a_flaky_mark_goes_by_the_size_that_ran(load, marked):
     expectation = load(rule("flaky", f"size = '{marked}'")).for_case(case(device="cuda"), {})
     assert expectation.reruns == 2
-    for size in ("full", "shallow"):
+    for size in ("full", "shallow", "tiny"):
         assert expectation.after(attempt("fail_accuracy", size=size)).reruns == 2 * (size == marked)
 
 

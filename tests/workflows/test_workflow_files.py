@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import msgspec
 import pytest
 import yaml
 
@@ -24,10 +25,12 @@ def test_the_report_does_not_wait_for_a_green_matrix():
 
 
 @pytest.mark.parametrize("module", ["plan_matrix", "pytest_e2e_accuracy.cli"])
-def test_planning_and_reporting_need_no_other_package(module):
-    """The first job installs nothing, and the last one installs with --no-deps."""
+def test_planning_and_reporting_need_no_other_package(module, tmp_path):
+    """The first job installs nothing, and the last one only msgspec."""
+    if module.endswith("cli"):
+        (tmp_path / "msgspec").symlink_to(msgspec.__path__[0])
     command = [sys.executable, "-S", "-c", f"import {module}"]
-    variables = {"PYTHONPATH": f"{ROOT}:{ROOT}/.github/scripts"}
+    variables = {"PYTHONPATH": f"{ROOT}:{ROOT}/.github/scripts:{tmp_path}"}
     process = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
 

@@ -129,7 +129,7 @@ def _lost(case: Case, ending: Ending, around: Circumstances) -> Attempt:
     elif ending.signal == signal.SIGKILL and around.kernel_killed_for_memory:
         status, cause = Status.OOM, "killed by the kernel for lack of host memory"
         phase = phase or "build"
-    elif ending.error:  # The check catches all that the model and the compiler raise.
+    elif ending.error and phase:  # The check catches all that the model and the compiler raise.
         cause = f"{OUR_ERROR}: {cause}"
     if phase:
         cause += f" in the {phase} phase"
