@@ -76,11 +76,11 @@ def check(
     # By name, because pytest's own processes import this module, and must not import torch.
     in_hand = pkgutil.resolve_name("pytest_e2e_accuracy.checker.in_hand:InHand")
     subject = in_hand.of(model, inputs, backend, compile)
-    names = [each.name for each in fields(Case)]
+    names = {each.name for each in fields(Case)} - {"suite", "model", "size"}
     for name in settings.keys() - names:
         hint = did_you_mean(name, names, 0.6) or ": torch.compile's own go in compile={...}"
         raise InputError(f"check takes no {name!r}{hint}")
-    if reason := conflict(variant := parse_variant(variant)):
+    if reason := conflict(variant := parse_variant(variant or "")):
         raise InputError(reason)
     if not (isinstance(tolerance, int | float) and 0 < tolerance < float("inf")):
         raise InputError(f"the tolerance must be a number above 0, not {tolerance!r}")
@@ -89,13 +89,16 @@ def check(
     for name in {"options", "imports"} & settings.keys():
         settings[name] = (*([given] if isinstance(given := settings[name], str) else given),)
     case = Case(
-        **{"suite": "check", "model": subject.name, "size": "full", **settings},
+        suite="check",
+        model=subject.name,
+        size="full",
         dtype=choose("dtype", str(dtype or subject.dtype).removeprefix("torch."), DTYPES),
         mode=choose("mode", mode or subject.mode, MODES),
         device=str(device),
         variant=variant,
         seed=seed,
         tolerance=tolerance,
+        **settings,
     )
     return CheckResult(*subject.check(case))
 

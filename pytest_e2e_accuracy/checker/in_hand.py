@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -22,6 +23,9 @@ from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.suites.workload import Workload, as_inputs
 from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.torch_compat import precompiled
+
+_OWNER = re.compile(rf"(?<![^.:]){OWNER}\.")
+_FOR_SUITES = ("attention", "batch_size", "pretrained")
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,12 @@ class InHand:
             raise InputError(f"compile must be a dict of torch.compile's arguments: {compile!r}")
         own = precompiled.arguments_of(workload.module)
         own_backend = own.pop("backend", "inductor")
-        if backend not in (None, own_backend):
+        # Inductor keeps a mode as the options that it stands for.
+        if backend not in (None, own_backend) or {"mode", "options"} & set(compile or ()):
             own = {name: value for name, value in own.items() if name not in ("mode", "options")}
         inner = precompiled.uncompiled(workload.module)
         name = getattr(inner, "__name__", type(inner).__name__)
-        if owner := getattr(inner, "__self__", None):
+        if isinstance(owner := getattr(inner, "__self__", None), nn.Module | torch.Tensor):
             name = f"{type(owner).__name__}.{name}"
         module = inner if isinstance(inner, nn.Module) else CallableModule(inner)
         workload = replace(workload, module=module, inputs=as_inputs(workload.inputs))
@@ -83,8 +88,16 @@ class InHand:
         # Under the caller's inference mode, training would have no gradients to check.
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             attempt = check_case(case, Supervision(), given)
-        findings = (replace(f, key=f.key.replace(f"{OWNER}.", "")) for f in attempt.findings)
-        return case, replace(attempt, findings=tuple(findings))
+        findings = tuple(replace(f, key=_OWNER.sub("", f.key)) for f in attempt.findings)
+        return case, replace(attempt, findings=findings, notes=(*attempt.notes, *self._notes(case)))
+
+    def _notes(self, case: Case) -> Iterator[str]:
+        for name in _FOR_SUITES:
+            if getattr(case, name):
+                yield f"{name} is for a suite's models, and changed nothing."
+        _, *parts = self.workload.module.modules()
+        if any(map(precompiled.arguments_of, parts)):
+            yield f"Parts that were already compiled are compiled anew, by {case.backend}."
 
 
 @cache

@@ -10,6 +10,7 @@ from functools import partial
 from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.first_run import fitted_to_eager
+from pytest_e2e_accuracy.checker.model.stray_weights import with_own_weights
 from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan, Transform
 from pytest_e2e_accuracy.checker.progress import Progress
 from pytest_e2e_accuracy.checker.reference.reduced import reference_runs
@@ -26,7 +27,7 @@ def with_variants(plan: Plan, variant: str) -> Plan:
     def acting_on(what: str) -> list[Transform]:
         return [partial(_apply, name) for name in parts(variant) if VARIANTS[name].acts_on == what]
 
-    transforms = [*acting_on("model"), fitted_to_eager, *acting_on("compiler")]
+    transforms = [with_own_weights, *acting_on("model"), fitted_to_eager, *acting_on("compiler")]
     for transform in (*transforms, with_call_to_replay, *acting_on("caller")):
         plan = transform(plan)
     if plan.compilation.arguments and not plan.compilation.uses_dynamo:

@@ -43,9 +43,11 @@ def arguments_of(value: Any) -> dict[str, Any]:
     arguments = {"dynamic": context._dynamic, "fullgraph": context.fullgraph}
     if isinstance(backend, torch._TorchCompileInductorWrapper):
         return {**arguments, "backend": "inductor", "options": dict(backend.config)}
-    name, function = backend.compiler_name, backend.compiler_fn
-    is_named = name in torch.compiler.list_backends(()) and function is _registered(name)
-    return {**arguments, "backend": name if is_named else function, **backend.kwargs}
+    name = getattr(backend, "compiler_name", getattr(backend, "__name__", ""))
+    if isinstance(backend, torch._TorchCompileWrapper):  # `torch._dynamo.optimize` has none.
+        arguments, backend = arguments | backend.kwargs, backend.compiler_fn
+    is_named = name in torch.compiler.list_backends(()) and backend is _registered(name)
+    return {**arguments, "backend": name if is_named else backend}
 
 
 @contextmanager

@@ -138,8 +138,12 @@ def as_method(model, **arguments):
     return torch.compile(model.forward, **arguments)
 
 
+def by_dynamo(model, backend):
+    return torch._dynamo.optimize(backend)(model)
+
+
 @pytest.mark.parametrize(
-    "compiled", [torch.compile, in_place, own_forward, by_decorator, as_method]
+    "compiled", [torch.compile, in_place, own_forward, by_decorator, as_method, by_dynamo]
 )
 def test_what_is_already_compiled_keeps_its_backend_and_is_not_held_against_itself(compiled):
     x = torch.randn(4, 24)
@@ -156,6 +160,27 @@ def test_a_compiled_part_runs_eagerly_in_the_runs_that_it_is_held_against():
     helper = torch.compile(lambda x: inner(x).cos(), backend=recording(calls))
     assert check(lambda x: helper(x) + 1, torch.randn(4, 24), backend="eager", dtype="float16")
     assert not calls
+
+
+@pytest.mark.parametrize("compiled", [torch.compile, in_place, own_forward])
+def test_a_compiled_submodule_is_checked_with_the_whole(compiled):
+    model = nn.Sequential(compiled(Model(plain), backend=WRONG), nn.Tanh())
+    result = check(model, torch.randn(4, 24), backend="aot_eager", dtype="bfloat16")
+    assert result.status == "pass", result
+    assert any(key.endswith("linear.weight.grad") for key in keys(result))
+    assert "already compiled are compiled anew, by aot_eager." in result.attempt.notes[-1]
+
+
+def test_a_mode_replaces_the_one_that_the_model_was_compiled_with():
+    calls, x = [], torch.randn(4, 24)
+    model = torch.compile(Model(plain), backend=recording(calls), options={"fast": True})
+    assert check(model, x, compile={"mode": "default"}, variant=None)
+    assert [given for _, given in calls] == [{}]
+
+
+def test_a_setting_for_suites_says_that_it_did_nothing():
+    result = check(Model(plain), torch.randn(4, 24), backend="eager", batch_size=8)
+    assert result.attempt.notes == ("batch_size is for a suite's models, and changed nothing.",)
 
 
 def test_torchs_own_control_flow_still_runs():
@@ -232,6 +257,7 @@ def test_options_set_dynamo_and_functorch_by_full_name_and_the_rest_go_to_the_ba
         ({"tolerance": 0}, "above 0"),
         ({"seed": "1"}, "a whole number"),
         ({"fullgraph": True}, "go in compile="),
+        ({"size": "tiny"}, "check takes no 'size'"),
         ({"compile": True}, "must be a dict"),
         ({"compile": {"fulgraph": True}}, "did you mean 'fullgraph'"),
         ({"compile": {"backend": "eager"}}, "give it as backend="),

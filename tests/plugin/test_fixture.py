@@ -95,3 +95,18 @@ def test_a_file_that_would_get_no_result_is_a_usage_error(tmp_path, workers):
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert "--e2e-json does nothing without --e2e-suite" in f"{result.stdout}{result.stderr}"
     assert (tmp_path / "out.json").read_text() == "last night's"
+
+
+@pytest.mark.parametrize(
+    ("options", "backend"), [((), "eager"), (("--e2e-backend=inductor",), "inductor")]
+)
+def test_a_compiled_model_keeps_its_backend_unless_the_run_names_one(tmp_path, options, backend):
+    project = Project(tmp_path)
+    project.write(
+        "test_own.py",
+        "import torch\n"
+        "def test_it(e2e_accuracy):\n"
+        "    e2e_accuracy(torch.compile(lambda x: x.T, backend='eager'), torch.randn(3, 7))\n",
+    )
+    project.run("test_own.py", "--e2e-json=out.json", *options)
+    assert [result.case.backend for result in read_run(tmp_path / "out.json").results] == [backend]

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from pytest_e2e_accuracy import check
+from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from tests.checker.support import Model, plain
 from tests.variants.support import Stack, sequences
 
@@ -38,7 +39,15 @@ def test_eager_device_catches_a_fault_that_all_runs_on_the_card_share():
 def test_cudagraphs_replays_forward_and_backward_with_live_dropout():
     attempt = on_card(Stack(), "cudagraphs")
     assert (attempt.status, attempt.dropout) == ("pass", "live"), attempt.message
-    assert attempt.notes == ("CUDA graphs replayed in the third call: 2.",)
+    assert attempt.notes == ("CUDA graphs replayed in the last call: 2.",)
+
+
+@pytest.mark.parametrize("other", ["dynamic", "ddp"])
+def test_cudagraphs_combines_with_live_dropout(other):
+    attempt = on_card(Stack(), f"{other}+cudagraphs")
+    assert (attempt.status, attempt.dropout) == ("pass", "live"), attempt.message
+    assert any(note.startswith("CUDA graphs replayed") for note in attempt.notes)
+    assert any(note.startswith("Graphs") for note in attempt.notes)
 
 
 def test_cudagraphs_does_not_pass_without_a_replay():
@@ -57,3 +66,9 @@ def test_cudagraphs_catches_a_replay_that_leaves_the_last_results(monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", only_once)
     attempt = on_card(Stack(0), "cudagraphs", mode="inference")
     assert [(failure.key, failure.call) for failure in attempt.failures] == [("output", 3)]
+
+
+def test_what_was_tuned_still_counts_when_a_stage_is_repeated(monkeypatch):
+    monkeypatch.setattr(Turns, "run", lambda turns, work: (work(), work())[1])
+    attempt = on_card(Stack(0, depth=1), "max_autotune", mode="inference")
+    assert attempt.status == "pass", attempt.message

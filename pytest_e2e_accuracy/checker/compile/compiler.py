@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -19,6 +20,7 @@ from pytest_e2e_accuracy.checker.compile.parking import Parking
 from pytest_e2e_accuracy.checker.compile.watched_backend import WatchedBackend
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, on_host
+from pytest_e2e_accuracy.checker.model.tensors import named_tensors
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.recorder import Recorder
 from pytest_e2e_accuracy.checker.randomness.replaying import (
@@ -48,6 +50,9 @@ class Compiler:
     ) -> None:
         """Processes that communicate must all start again if one does: `on_any_rank` tells."""
         self.tally = Tally()
+        """Starts anew when the calls do."""
+        self.while_compiling = Counter[str]()
+        """Lasts as long as the compiled code does."""
         self.wrap_backend: Callable[[Backend], Backend] = lambda backend: backend
         self.wrap_entry: Callable[[Entry], Entry] = lambda entry: entry
         """This and `wrap_backend` are for a watcher that must come first."""
@@ -93,6 +98,7 @@ class Compiler:
                 raise outcome
             dynamo.reset_compiler()
             self._backend.code.clear()
+            self.while_compiling.clear()
         ran = outcome.plan.with_notes(
             "" if plan.live_dropout else "Dropout has a vanishing rate: its masks were not found.",
             "Compiled with fallback_random, to replay its draws." if eager_draws else "",
@@ -139,27 +145,31 @@ class Compiler:
         return replace(compiled, tapes=tapes)
 
     def _repeats_draws(self, plan: Plan) -> bool:
-        """A CUDA graph hides its draws, so every call gets the seed, and the tape, of the first."""
+        """A CUDA graph hides its draws, so a call gets the tape of the first in its shapes."""
         return self._compilation.uses_cuda_graphs and plan.device.type == "cuda"
 
     def _calls(self, plan: Plan) -> tuple[CompiledRun, list[Recorder]]:
         backend, observations, recorders, graphs = self._backend, [], list[Recorder](), []
         backend.live_dropout, self.tally = plan.live_dropout, Tally()
+        first_of_shape: dict[tuple[torch.Size, ...], Recorder] = {}
         with inductor.watch_generated_code(backend.save_code), self._instance(plan) as instance:
             for number, call in enumerate(plan.calls):
                 backend.recorder, backend.graphs_run = Recorder(), set()
                 self.tally.by_call += Tally().by_call if number else []
-                if is_repeat := self._repeats_draws(plan):
+                recorder = backend.recorder
+                if self._repeats_draws(plan):
                     torch.compiler.cudagraph_mark_step_begin()
-                is_repeat &= number > 0
-                recorders.append(recorders[0] if is_repeat else backend.recorder)
+                    shapes = tuple(tensor.shape for _, tensor in named_tensors(call.inputs))
+                    recorder = first_of_shape.setdefault(shapes, recorder)
+                recorders.append(recorder)
                 watching: AbstractContextManager[Any] = (
-                    nullcontext() if is_repeat else recorders[-1]
+                    recorder if recorder is backend.recorder else nullcontext()
                 )
                 if backend.parking:
                     watching = backend.parking.around_forward(watching)
                 observations.append(on_host(instance.run(call, watching)))
                 graphs.append(backend.graphs_run)
+        self.tally.by_call[0].update(self.while_compiling)
         counts = {"graphs": len(set().union(*graphs)), **dynamo.compilation_counts()}
         counts = {name: count + self.tally.total(name) for name, count in counts.items()}
         attention = set().union(*(recorder.attention_kernels for recorder in recorders))

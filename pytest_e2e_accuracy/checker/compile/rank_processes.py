@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -95,8 +96,8 @@ def waiting_ranks(count: int, work: Work, may_fork: bool) -> Iterator[Ranks]:
     """They start now, while this process can still fork, and work once they get their order."""
     context: Any = multiprocessing.get_context("fork" if may_fork else "spawn")
     if not may_fork:
-        with _must_pickle():
-            pickle.dumps(work)
+        with _must_pickle():  # multiprocessing would move the user's tensors to shared memory.
+            work = partial(_unpickled, pickle.dumps(work))
     with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
         ranks = Ranks(Path(folder), [], [])
         try:
@@ -105,7 +106,7 @@ def waiting_ranks(count: int, work: Work, may_fork: bool) -> Iterator[Ranks]:
                 process = context.Process(
                     target=_live, args=(work, Rank(rank, ranks.folder), start)
                 )
-                process.start()
+                _start(process)
                 start.close()
                 ranks.processes.append(process)
                 ranks.starters.append(starter)
@@ -113,6 +114,20 @@ def waiting_ranks(count: int, work: Work, may_fork: bool) -> Iterator[Ranks]:
         finally:
             for process in ranks.processes:
                 _kill_with_children(process)
+
+
+def _start(process: BaseProcess) -> None:
+    try:
+        process.start()
+    except RuntimeError as error:
+        if "bootstrapping phase" not in str(error):
+            raise
+        guard = 'if __name__ == "__main__":'
+        raise InputError(f"each rank imports your script: put the check under {guard}") from error
+
+
+def _unpickled(work: bytes, rank: Rank, order: object) -> Any:
+    return pickle.loads(work)(rank, order)
 
 
 def _live(work: Work, rank: Rank, start: Connection) -> None:

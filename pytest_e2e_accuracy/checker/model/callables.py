@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dis
 import functools
+import inspect
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -13,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model.copying import can_copy
 from pytest_e2e_accuracy.torch_compat import operators
 from pytest_e2e_accuracy.torch_compat.precompiled import uncompiled
 
@@ -25,6 +28,8 @@ class CallableModule(nn.Module):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
+        if inspect.isbuiltin(function) and isinstance(tensor := function.__self__, Tensor):
+            function = types.MethodType(getattr(Tensor, function.__name__), tensor)
         self._holders: list[object] = []
         """All that leads to a member."""
         self._function: Callable[..., Any]
@@ -37,8 +42,17 @@ class CallableModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function is pickled by name, and finds the other process's own globals."""
+        return type(self), (self._function,)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> CallableModule:
         """`deepcopy` would leave a function bound to the originals."""
+        held = set(map(id, self._holders))
+        for holder in self._holders:
+            if not isinstance(holder, nn.Module | Tensor | types.FunctionType):
+                others = (part for _, part in _parts(holder, "") if id(part) not in held)
+                memo |= {id(part): part for part in others if not can_copy(part, memo)}
         functions = [f for f in self._holders if isinstance(f, types.FunctionType)]
         compiled = [function for function in functions if uncompiled(function) is not function]
         functions = [function for function in functions if function not in compiled]
@@ -51,7 +65,6 @@ class CallableModule(nn.Module):
             memo[id(function)] = copy.deepcopy(uncompiled(function), memo)
         new = memo[id(self)] = object.__new__(type(self))
         vars(new).update(copy.deepcopy(vars(self), memo))
-        held = set(map(id, self._holders))
 
         def copied(value: Any) -> Any:
             return memo[id(value)] if id(value) in held else value
@@ -72,6 +85,8 @@ class CallableModule(nn.Module):
             seen[id(value)] = isinstance(value, nn.Module | Tensor)
             if isinstance(value, nn.Module | Tensor):
                 self._register(value, name)
+                for hook in _hooks(value):  # It may fill a dict that the function reads.
+                    self._adopt(hook, name, seen)
             else:
                 reached = [self._adopt(part, path, seen) for path, part in _parts(value, name)]
                 seen[id(value)] = any(reached)
@@ -102,7 +117,8 @@ def _parts(value: Any, name: str) -> Iterator[tuple[str, object]]:
         yield from (value.__kwdefaults__ or {}).items()
         # Another file's functions are a library's, and do not hold the model.
         for variable, used in _globals(value):
-            if getattr(uncompiled(used), "__globals__", value.__globals__) is value.__globals__:
+            inner = inspect.unwrap(used) if inspect.isfunction(used) else used
+            if getattr(inner, "__globals__", value.__globals__) is value.__globals__:
                 yield variable, used
     elif isinstance(value, types.MethodType):
         yield name, value.__self__
@@ -120,6 +136,12 @@ def _globals(function: types.FunctionType) -> Iterator[tuple[str, object]]:
     codes = [function.__code__]
     for code in codes:
         codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
-        yield from (
-            (n, function.__globals__[n]) for n in code.co_names if n in function.__globals__
-        )
+        names = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+        yield from ((n, function.__globals__[n]) for n in names if n in function.__globals__)
+
+
+def _hooks(member: nn.Module | Tensor) -> Iterator[object]:
+    for module in member.modules() if isinstance(member, nn.Module) else ():
+        for name, hooks in vars(module).items():
+            if name.endswith("_hooks") and isinstance(hooks, dict):
+                yield from filter(inspect.isfunction, hooks.values())

@@ -92,12 +92,13 @@ def copy_module(
         result = copy.deepcopy(module, memo := dict(tensors))
     except TypeError:
         result = copy.deepcopy(module, memo := tensors | _uncopyable(module, tensors))
+    made = {id(submodule): submodule for submodule in result.modules()}
     for submodule in result.modules():
         # What is already compiled would stay bound to the original weights.
         vars(submodule).pop(precompiled.COMPILED_CALL, None)
         for name, value in vars(submodule).items():
             if isinstance(value, types.FunctionType) and value is not precompiled.uncompiled(value):
-                vars(submodule)[name] = copy.deepcopy(precompiled.uncompiled(value), memo)
+                vars(submodule)[name] = copy.deepcopy(precompiled.uncompiled(value), memo | made)
         _rebind_closures(vars(submodule), memo)
     return result
 
@@ -108,11 +109,17 @@ def _uncopyable(module: nn.Module, tensors: Memo) -> Memo:
     known = tensors | {id(submodule): submodule for submodule in module.modules()}
     for submodule in module.modules():
         for value in vars(submodule).values():
-            try:
-                copy.deepcopy(value, dict(known))
-            except TypeError:
+            if not can_copy(value, known):
                 shared[id(value)] = value
     return shared
+
+
+def can_copy(value: object, memo: Memo) -> bool:
+    try:
+        copy.deepcopy(value, dict(memo))
+    except TypeError:
+        return False
+    return True
 
 
 def _rebind_closures(holder: Any, memo: Memo, depth: int = 1) -> None:

@@ -53,7 +53,7 @@ def _switched_on(plan: Plan, *keys: str) -> Plan:
 
 
 def _counting_choices(plan: Plan, compiler: Compiler) -> AbstractContextManager[Any]:
-    return inductor.watch_autotuning(lambda choices: compiler.tally.add("tuned", choices > 1))
+    return inductor.watch_autotuning(lambda count: compiler.while_compiling.update(tuned=count > 1))
 
 
 @runs_their_code

@@ -156,6 +156,10 @@ def read_settings(config: pytest.Config) -> Settings:
     return Settings(**found)
 
 
+def is_given(config: pytest.Config, setting: str) -> bool:
+    return any(_texts(config, name) for each, name, _, _ in _table() if each == setting)
+
+
 def _texts(config: pytest.Config, name: str, option: _Option | None = None) -> list[str]:
     """The command line replaces an ini setting, or adds to it where it can be repeated."""
     typed, from_ini = config.getoption(name), _ini(config, name)
