@@ -9,6 +9,7 @@ from pytest_e2e_accuracy.record import Record
 
 DTYPES = ("float32", "bfloat16", "float16", "amp_bf16", "amp_fp16")
 MODES = ("training", "inference")
+QUICK_SUITE = "huggingface_quick"
 SIZES = ("auto", "full", "shallow", "tiny")
 FIXTURE = "fixture"
 """The suite of the checks in users' own tests."""
@@ -65,6 +66,11 @@ class Case(Record):
     """The path of the user's TorchBench checkout."""
     ranks: int = 2
     """Processes in a distributed variant."""
+
+    @property
+    def starts_shallow(self) -> bool:
+        """Whether `auto` passes over `full`. Two layers generate most of a model's kernels."""
+        return self.suite == QUICK_SUITE and not self.pretrained
 
     @property
     def training(self) -> bool:

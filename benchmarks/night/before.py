@@ -1,10 +1,11 @@
 """The same night under an earlier design, in which a case held the card while it compiled.
 
-Its admission and sizing are read from git, so this needs a clone with its history.
+Its admission, sizing and order are read from git, so this needs a clone with its history.
 """
 
 from __future__ import annotations
 
+import csv
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,7 +16,6 @@ from typing import Any
 from benchmarks.night.clock import Clock, Task
 from benchmarks.night.recording import Night, unsized
 from benchmarks.night.replay import CARD, TOO_LARGE, Outcome, Setting
-from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.supervision import GIB
 
 REVISION = "9663e7d"
@@ -32,10 +32,13 @@ _COMPILE_SLOWNESS = 1.3
 """It had none of `checker.compile.speedups`."""
 
 
+def _show(path: str) -> str:
+    return subprocess.check_output(["git", "show", f"{REVISION}:{path}"], text=True)
+
+
 @cache
 def _module(path: str) -> Any:
-    command = ["git", "show", f"{REVISION}:pytest_e2e_accuracy/{path}.py"]
-    source = subprocess.check_output(command, text=True)
+    source = _show(f"pytest_e2e_accuracy/{path}.py")
     for old, new in _MOVED.items():
         source = source.replace(old, new)
     name = f"before_{path.rpartition('/')[2]}"
@@ -49,7 +52,9 @@ def replay(night: Night, setting: Setting, until: float, ran_out: tuple[str, ...
     old, sizing = _module("isolation/admission"), _module("check/sizing")
     clock, outcome, host = Clock(), Outcome(), int(setting.host_gib * GIB)
     admission, tasks, queuing = old.Admission(setting.cores, host), {}, set()
-    cases = sorted(map(unsized, night.values()), key=load_durations().estimate)
+    rows = csv.DictReader(_show("model_lists/durations.csv").splitlines())
+    seconds = {(row["model"], row["mode"]): float(row["seconds"]) for row in rows}
+    cases = sorted(map(unsized, night.values()), key=lambda c: seconds.get((c.model, c.mode), 0))
 
     def change(change: Callable[[], None]) -> None:
         change()

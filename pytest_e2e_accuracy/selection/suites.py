@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_e2e_accuracy.case import QUICK_SUITE
 from pytest_e2e_accuracy.errors import InputError, nearest
 from pytest_e2e_accuracy.selection.lists import read_list
 from pytest_e2e_accuracy.selection.matrix import choose
@@ -16,12 +17,12 @@ from pytest_e2e_accuracy.shipped import SHIPPED
 
 _BUILDER_OF_SUITE = {
     "huggingface": "pytest_e2e_accuracy.suites.huggingface",
-    "huggingface_quick": "pytest_e2e_accuracy.suites.huggingface",
+    QUICK_SUITE: "pytest_e2e_accuracy.suites.huggingface",
     "huggingface_all": "pytest_e2e_accuracy.suites.huggingface",
     "timm_models": "pytest_e2e_accuracy.suites.timm_models",
     "torchbench": "pytest_e2e_accuracy.suites.torchbench",
 }
-WHOLE_OF_SUITE = {"huggingface_quick": "huggingface"}
+WHOLE_OF_SUITE = {QUICK_SUITE: "huggingface"}
 """A part has the rules and the durations of the whole."""
 _FILE_BUILDER = "pytest_e2e_accuracy.suites.python_file"
 _UNSAFE_IN_ID = re.compile(r"[^A-Za-z0-9_.-]+")

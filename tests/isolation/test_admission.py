@@ -2,9 +2,11 @@
 
 import pytest
 
+from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.scheduling.admission import Admission
 from pytest_e2e_accuracy.isolation.scheduling.idle import IdleClock
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
+from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket, Wait
 from pytest_e2e_accuracy.supervision import CONTEXT, GIB, Holding
 
@@ -139,3 +141,11 @@ def test_the_order_is_by_time_unless_a_case_crowds_out_the_others():
 def test_a_case_that_the_host_has_no_room_for_lets_the_next_go_first():
     order, large, small = Order(4, 100 * GIB), Demand(9, 60 * GIB), Demand(1, GIB)
     assert [order.choose([large, small], running) for running in ([], [large])] == [0, 1]
+
+
+def test_a_case_waits_for_the_kernels_of_its_kin_while_there_is_time():
+    order, names = Order(2), ("BertForMaskedLM", "BertForQuestionAnswering", "T5Small")
+    first, kin, other = (order.demand(Case("s", name), 10, Peaks({})) for name in names)
+    assert order.choose([kin, *[other] * 3], [first]) == 1
+    assert order.choose([kin, *[other] * 3], [other]) == 0
+    assert order.choose([kin, other], [first]) == 0

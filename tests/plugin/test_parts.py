@@ -109,7 +109,7 @@ def test_exit_codes_for_two_selected_cases(bisect, status, statuses, code):
 
 @pytest.mark.parametrize(("size", "again"), [("shallow", True), ("full", False)])
 def test_a_flaky_rule_for_one_size_reruns_only_that_size(size, again):
-    expectation = Expectation(rule_if_shallow=Rule(Expect.FLAKY))
+    expectation = Expectation(rules_if_smaller={"shallow": Rule(Expect.FLAKY)})
     reruns = Reruns(of_accuracy_failure=expectation.reruns, expectation=expectation)
     attempt = Attempt(Status.FAIL_ACCURACY, size=size)
     assert reruns.follow(Result(Case("suite", "a"), (attempt,), Outcome.FAILED), "") == again

@@ -200,3 +200,15 @@ def test_a_model_whose_label_checks_depend_on_data_is_exported_without_labels():
     )
     assert attempt.status is Status.PASS, attempt.message
     assert [finding.key for finding in attempt.findings] == ["logits"]
+
+
+def test_a_decoder_that_is_deeper_than_its_unused_encoder_has_a_whole_cache(monkeypatch):
+    def deeper(config, size):
+        config = shrink(config, size)
+        config.decoder_layers = config.encoder_layers + 1
+        return config
+
+    monkeypatch.setattr(huggingface, "shrink", deeper)
+    workload = build("BlenderbotForCausalLM", mode="inference")
+    cache = workload.module.eval()(**workload.inputs).past_key_values
+    assert len(cache.layers) == len(workload.module.model.decoder.layers) == 3

@@ -56,7 +56,8 @@ def size_case(
     elif device == CPU:
         choices = [("full" if case.pretrained else "tiny", reference_device)]
     else:
-        choices = [("full", reference_device), ("shallow", reference_device)]
+        choices = [] if case.starts_shallow else [("full", reference_device)]
+        choices += [("shallow", reference_device)]
         may_move = case.reference_device == "auto" and reference_device != CPU
         choices += [("shallow", CPU)] * may_move
         choices += [] if case.pretrained else [("tiny", reference_device)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pytest_e2e_accuracy.case import Case
@@ -13,6 +13,7 @@ from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, interpreter_by
 from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE
 
 _MARGIN = 1.1
+_MARGIN_ON_TIME = 1.5
 
 
 class Demand(NamedTuple):
@@ -21,6 +22,8 @@ class Demand(NamedTuple):
     seconds: float
     host_bytes: int = 0
     card_bytes: int = 0
+    kernels: str = ""
+    """Cases with the same text here generate mostly the same kernels."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,16 @@ class Order:
 
     def demand(self, case: Case, seconds: float, peaks: Peaks) -> Demand:
         measured = peaks.of(case)
-        automatic = ("full", "shallow") if self.cards else ("tiny",)
+        # transformers names a class by its family and its task, as in BertForMaskedLM.
+        kernels = replace(case, model=case.model.partition("For")[0]).id
+        automatic = ("full", "shallow")[case.starts_shallow :] if self.cards else ("tiny",)
         for size in automatic if case.size == "auto" else (case.size,):
             found = measured.get(size, {}).get("peaks", {})
             card = int(found.get("card", 0) * _MARGIN)
             if found and (not self.cards or card + CONTEXT <= self._capacity):
                 host = found.get("host", 0) * _MARGIN + interpreter_bytes(bool(self.cards))
-                return Demand(seconds, int(host), card)
-        return Demand(seconds)
+                return Demand(seconds, int(host), card, kernels)
+        return Demand(seconds, kernels=kernels)
 
     def rank(self, demand: Demand) -> tuple[int, float]:
         """Lower goes first.
@@ -56,9 +61,25 @@ class Order:
         return company, -demand.seconds
 
     def choose(self, pending: Iterable[Demand], running: Iterable[Demand]) -> int:
-        """The position of the first pending case that the host has memory for, or else 0."""
+        """The position of the first pending case that the host has memory for, or else 0.
+
+        Side by side, two cases of a family would each compile the kernels that they could share.
+        So the second waits, while there is other work and time enough to start it later.
+        """
+        pending, running = list(pending), list(running)
         room = self.host_memory * HOST_SHARE - sum(demand.host_bytes for demand in running)
-        return next((n for n, demand in enumerate(pending) if demand.host_bytes <= room), 0)
+        fitting = [n for n, demand in enumerate(pending) if demand.host_bytes <= room] or [0]
+        seconds_left = sum(demand.seconds for demand in pending) / self.workers
+        compiling = {demand.kernels for demand in running if demand.kernels}
+
+        def can_wait(demand: Demand) -> bool:
+            has_time = demand.seconds * _MARGIN_ON_TIME < seconds_left
+            return demand.kernels in compiling and has_time and not self._crowds(demand)
+
+        return next((n for n in fitting if not can_wait(pending[n])), fitting[0])
+
+    def _crowds(self, demand: Demand) -> bool:
+        return self.rank(demand)[0] < self.rank(Demand(0))[0]
 
     @property
     def _capacity(self) -> float:

@@ -122,6 +122,8 @@ def _adapt(config: Any, task: str, case: Case) -> None:
             and part is config
         ):
             settings["is_decoder"] = True
+            if "decoder_layers" in vars(part):  # The cache takes its depth from the encoder's.
+                settings["encoder_layers"] = part.decoder_layers
         # Classifiers find a sample's last token by the padding after it.
         if "Classification" in task and getattr(part, "pad_token_id", None) is None:
             part.pad_token_id = 0
