@@ -18,7 +18,6 @@ NOT_RUN = {
     r"^pip install /path/to/": "tests/install installs the package",
     r"^git clone https:": "it needs the network",
     r"^git bisect run$": "tests/plugin/test_bisect.py runs git itself",
-    r"^python benchmarks/dynamo/|^bash inductor_xpu_test\.sh": "it is the tool that this replaces",
     r"^python repro\.py$": "triage writes that script, and tests/triage runs it",
 }
 # Other pytest commands check their first case, with the backend `eager`.
@@ -80,8 +79,9 @@ def left_unparsed(module, arguments, monkeypatch):
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", parse_and_stop)
     monkeypatch.setattr(sys, "argv", [module, *arguments])
+    path = ROOT / module.replace(".", "/")
     with pytest.raises(Parsed) as stop:
-        runpy.run_path(str(ROOT / f"{module.replace('.', '/')}.py"), run_name="__main__")
+        runpy.run_path(str(path if path.is_dir() else path.with_suffix(".py")), run_name="__main__")
     return list(stop.value.args)
 
 

@@ -24,7 +24,7 @@ def test_no_sample_is_of_a_kind_that_nothing_here_runs():
     run = examples("sh", "toml", "csv", "ini", "yaml", *NOT_RUN)
     for text in ("def test_", "def build()", "def pytest_e2e_suites", "def build(case)"):
         run += python_with(text)
-    run += python_with("def forward(input_")
+    run += python_with("def forward(input_") + python_with("assert_accurate(")
     assert [str(example) for example in examples() if example not in run] == []
 
 
@@ -43,6 +43,12 @@ def test_model_files_and_a_suite_made_of_the_hook_and_the_builder(reader):
     for example in python_with("def build()"):
         reader.write("sample.py", example.text)
         reader.checks_one_case("pytest --e2e-suite=sample.py")
+
+
+def test_a_script(capsys):
+    for example in python_with("assert_accurate("):
+        exec(example.text, {})
+        assert capsys.readouterr().out == "pass []\n"
 
 
 def test_the_graph_of_a_repro():

@@ -34,6 +34,11 @@ def time_left(waiting: Iterable[float], running: Iterable[float], workers: int) 
     return max([sum(needs) / workers, *needs])
 
 
+def still_needs(expected: float, spent: float) -> float:
+    """A case that is overdue is seldom about to end."""
+    return max(expected - spent, spent / 5)
+
+
 class Progress:
     def __init__(
         self, config: pytest.Config, ledger: Ledger, estimate: Callable[[str], float]
@@ -92,7 +97,8 @@ class Progress:
 
     def _finished(self, result: Result) -> None:
         start = self._started.pop(result.case.id, None)
-        if start is not None and result.outcome is not Outcome.SKIPPED:
+        # One that stopped early says nothing about the pace of the others.
+        if start is not None and result.attempts and result.decisive.findings:
             if not self._took:  # The first measured time corrects the estimate most.
                 self._last_line = -math.inf
             self._estimated += self._estimate(result.case.id)
@@ -115,6 +121,6 @@ class Progress:
         took = self._took + sum(seconds for seconds, _ in spent)
         pace = took / ((self._estimated + sum(map(min, spent))) or took or 1) or 1.0
         pending = [self._estimate(id_) * pace for id_ in unfinished if id_ not in started]
-        running = [self._estimate(id_) * pace - (now - at) for id_, at in started.items()]
+        running = [still_needs(estimate * pace, seconds) for seconds, estimate in spent]
         total, left = len(self._ledger.selected), time_left(pending, running, self.workers)
         return progress(total - len(unfinished), len(running), total, left, self.waits())
