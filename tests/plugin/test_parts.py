@@ -7,7 +7,7 @@ import pytest
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
 from pytest_e2e_accuracy.plugin.controller import exit_code
-from pytest_e2e_accuracy.plugin.controller.progress import time_left
+from pytest_e2e_accuracy.plugin.controller.progress import still_needs, time_left
 from pytest_e2e_accuracy.plugin.options import values
 from pytest_e2e_accuracy.plugin.options.table import Settings
 from pytest_e2e_accuracy.plugin.worker import artifacts
@@ -76,6 +76,7 @@ def test_a_dead_worker_takes_only_an_unfinished_case_with_it():
 def test_time_left():
     assert time_left([10, 10, 10], [10], workers=2) == 20
     assert time_left([], [50, -5], workers=8) == 50
+    assert (still_needs(60, spent=20), still_needs(60, spent=200)) == (40, 40)
 
 
 @pytest.mark.parametrize(
