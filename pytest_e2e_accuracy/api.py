@@ -69,7 +69,8 @@ def check(
     `dtype` and `mode` (`training` or `inference`) are by default the model's own.
     `backend` is a name or a callable. `compile` has `torch.compile`'s other arguments.
     `variant` is a name, or several joined by `+`. `tolerance` multiplies every bound.
-    `settings` are `options`, `ranks`, `reference_device` and `imports`, as in the pytest options.
+    `settings` are the pytest options `options`, `min_compiled`, `ranks`, `reference_device` and
+    `imports`.
 
     Arguments that no model could run with raise `InputError`. All else is in the result's status.
     """
@@ -84,6 +85,8 @@ def check(
         raise InputError(reason)
     if not (isinstance(tolerance, int | float) and 0 < tolerance < float("inf")):
         raise InputError(f"the tolerance must be a number above 0, not {tolerance!r}")
+    if not (isinstance(share := settings.get("min_compiled", 0), int | float) and 0 <= share <= 1):
+        raise InputError(f"min_compiled must be a share from 0 to 1, not {share!r}")
     if not isinstance(seed, int):
         raise InputError(f"the seed must be a whole number, not {seed!r}")
     for name in {"options", "imports"} & settings.keys():

@@ -26,6 +26,7 @@ _OPTION_OF_FIELD = {
     "attention": "--e2e-attention",
     "seed": "--e2e-seed",
     "tolerance": "--e2e-tolerance",
+    "min_compiled": "--e2e-min-compiled",
     "batch_size": "--e2e-batch-size",
     "torchbench": "--e2e-torchbench",
 }
@@ -66,6 +67,8 @@ class Case(Record):
     """The path of the user's TorchBench checkout."""
     ranks: int = 2
     """Processes in a distributed variant."""
+    min_compiled: float = 0.5
+    """The share of the arithmetic that must run in compiled graphs."""
 
     @property
     def starts_shallow(self) -> bool:

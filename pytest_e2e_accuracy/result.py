@@ -51,7 +51,8 @@ class Finding:
 
     key: str
     kind: str
-    """`output`, `gradient`, `buffer`, `parameter`, `input`, `update` or `optimizer_state`."""
+    """`output`, `gradient`, `buffer`, `parameter`, `input`, `state`, `draw`, `refusal`, `update`
+    or `optimizer_state`."""
     verdict: Verdict
     error: float | None = None
     """The compiled run's error: infinite where it has a NaN, or the wrong shape."""
@@ -113,7 +114,7 @@ class Attempt(Record):
     notes: tuple[str, ...] = ()
     """What the user should know of how it ran, such as a size reduced to fit."""
     compilation: dict[str, int] = field(default_factory=dict)
-    """`graphs`, `graph_breaks`, `fallbacks_to_eager`, `calls_captured` and `fuse_attention`."""
+    """`graphs`, `graph_breaks`, `fallbacks_to_eager`, `compiled_percent` and other counts."""
     dropout: str = ""
     """`live`, `vanishing` or `none`."""
     attention: dict[str, list[str]] = field(default_factory=dict)

@@ -86,6 +86,9 @@ VARIANTS = {
     "cudagraphs": Variant("inductor_modes:cudagraphs", "", (_cuda, _inductor), "module"),
     "channels_last": Variant("channels_last:channels_last", acts_on="model"),
     "checkpointing": Variant("checkpointing:checkpointing", "training", wrong_backends=("eager",)),
+    "edges": Variant("edges:edges"),
+    # The second process holds a context, and the first may still hold results.
+    "warm_cache": Variant("warm_cache:warm_cache", "", (_inductor,), "stage", weights=1.5),
 }
 _ONE_NAME = "|".join(sorted(VARIANTS, key=len, reverse=True))
 NAME_PATTERN = rf"(?:{_ONE_NAME})(?:\+(?:{_ONE_NAME}))*"
@@ -156,6 +159,10 @@ def _clash(name: str, other_name: str) -> str | None:
         return f"{name} does not go through torch.compile"
     if name == "optimizer" and other.has_ranks:
         return "the optimizer's step would not run on the ranks"
+    if name in ("edges", "warm_cache") and (other.has_ranks or other_name == "cudagraphs"):
+        return "each has its own order of calls"
+    if name == "warm_cache" and (other_name == "optimizer" or other.acts_on == "model"):
+        return "the second process would not run it"
     if (name, other_name) == ("optimizer", "cudagraphs"):
         return "the optimizer counts its steps on the host, which a CUDA graph cannot"
     return None

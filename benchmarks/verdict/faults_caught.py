@@ -121,7 +121,7 @@ def _incumbent_catches(
     def values(observation: Observation) -> dict[str, torch.Tensor]:
         return {
             key: value / call.gradient_scale if kind == "gradient" else value
-            for key, (kind, value) in observation.items()
+            for key, (kind, value, _) in observation.items()
             if not call.training or kind != "output" or key == "loss"
         }
 

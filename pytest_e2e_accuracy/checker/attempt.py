@@ -21,6 +21,7 @@ from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
 from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
 from pytest_e2e_accuracy.checker.compile.compiler import Compiler
 from pytest_e2e_accuracy.checker.compile.ranks import compiled_on_ranks
+from pytest_e2e_accuracy.checker.compile.second_process import compiled_twice
 from pytest_e2e_accuracy.checker.compile.speedups import on_a_roomy_stack
 from pytest_e2e_accuracy.checker.failures import failed_attempt
 from pytest_e2e_accuracy.checker.hardware import allocator, devices, sizing
@@ -78,6 +79,8 @@ def _check(case: Case, given: Given, progress: Progress) -> Attempt:
         run_compiled: Callable[[Plan], CompiledRun] = compiled_here
         if any(row.has_ranks for row in rows(case.variant)):
             run_compiled = stack.enter_context(compiled_on_ranks(case, build, progress))
+        elif "warm_cache" in parts(case.variant):
+            run_compiled = stack.enter_context(compiled_twice(case, build, progress, compiled_here))
         case, sized = _make_room(case, given, progress)
         with progress.phase("build"):
             compilation = compilation_of(given.backend or case.backend, case.options, given.compile)

@@ -84,6 +84,8 @@ class InHand:
         if not isinstance(backend, str):
             backend = f"<{getattr(backend, '__name__', type(backend).__name__)}>"
         case = replace(case, device=str(device), backend=backend)
+        if torch.accelerator.is_available() and hasattr(card := torch.get_device_module(), "init"):
+            card.init()  # Until then, its seed cannot be read and put back.
         given = Given(self.workload, self.backend, self.compile)
         # Under the caller's inference mode, training would have no gradients to check.
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):

@@ -15,6 +15,7 @@ from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, 
 from pytest_e2e_accuracy.checker.progress import Progress
 from pytest_e2e_accuracy.checker.reference.reduced import reference_runs
 from pytest_e2e_accuracy.checker.variants.inductor_modes import with_call_to_replay
+from pytest_e2e_accuracy.checker.verdict import reservations
 from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
 from pytest_e2e_accuracy.checker.verdict.judge import judge
 from pytest_e2e_accuracy.result import Attempt, Status
@@ -40,23 +41,30 @@ def carry_out(
 ) -> Attempt:
     with progress.phase("compiled"):
         compiled = progress.note(run_compiled(plan))
-    if plan.compilation.uses_dynamo and not compiled.counts["graphs"]:
-        return Attempt(Status.NOT_COMPILED, "torch.compile captured no graph", phase="compiled")
+    progress.notes += reservations.swallowed_failures(compiled)
+    lack = reservations.too_little_compiled(compiled)
+    if lack and not compiled.counts["graphs"]:
+        return Attempt(Status.NOT_COMPILED, lack, phase="compiled")
     with progress.phase("reference"):
         runs = reference_runs(compiled, progress.remarks)
         criterion = Criterion(plan.precision.unit, plan.tolerance)
         turns = Turns() if plan.eager_on_cpu else progress.turns
         judgement = judge(compiled.observations, runs, criterion, turns)
+        for finding in (*compiled.faults, *reservations.repeated_draws(compiled)):
+            judgement.add(finding)
         progress.keep_for_inspection(compiled, runs, judgement)
     attempt = Attempt(*judgement.status(), tuple(judgement.findings.values()))
     attempt = _with_effects(attempt, compiled, progress)
+    attempt = _lacking(attempt, lack, progress) if lack else attempt
+    progress.notes += reservations.notes_on(compiled, judgement)
     if attempt.status is not Status.PASS or plan.follow_up is None:
         return attempt
     with progress.phase("eager"):
         plan = progress.in_turn("eager", partial(plan.follow_up, compiled))
     del compiled, runs
     later = carry_out(plan, run_compiled, progress)
-    return replace(later, findings=attempt.findings + later.findings)
+    findings = {finding.key: finding for finding in attempt.findings + later.findings}
+    return replace(later, findings=tuple(findings.values()))
 
 
 def _apply(name: str, plan: Plan) -> Plan:
@@ -74,9 +82,12 @@ def _with_effects(attempt: Attempt, compiled: CompiledRun, progress: Progress) -
         try:
             progress.notes.append(effect(compiled))
         except NoEffectError as error:
-            lack = f"{variant} had no effect: {error}"
-            if attempt.status is Status.PASS:
-                attempt = Attempt(Status.NOT_COMPILED, lack, attempt.findings, phase="compiled")
-            else:  # A wrong result is the greater news.
-                progress.notes.append(f"{lack}.")
+            attempt = _lacking(attempt, f"{variant} had no effect: {error}", progress)
+    return attempt
+
+
+def _lacking(attempt: Attempt, lack: str, progress: Progress) -> Attempt:
+    if attempt.status is Status.PASS:
+        return Attempt(Status.NOT_COMPILED, lack, attempt.findings, phase="compiled")
+    progress.notes.append(f"{lack.splitlines()[0]}.")  # A wrong result is the greater news.
     return attempt

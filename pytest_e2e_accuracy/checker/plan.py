@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +21,9 @@ from pytest_e2e_accuracy.checker.model.instance import Instance, call_with
 from pytest_e2e_accuracy.checker.model.other_inputs import fresh_inputs
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, Precision
 from pytest_e2e_accuracy.checker.model.shared_weights import SharedWeights
+from pytest_e2e_accuracy.checker.model.user_hooks import change_between_calls
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import make_rates_vanish
+from pytest_e2e_accuracy.result import Finding
 from pytest_e2e_accuracy.suites.workload import Inputs, Workload
 from pytest_e2e_accuracy.variants import parts
 
@@ -57,6 +60,17 @@ class Plan:
     """Whether a call depends on the earlier ones, which must then run before it."""
     random_operators: frozenset[str] = frozenset()
     live_dropout: bool = True
+    repeats_draws: bool = False
+    """Whether eager draws the same numbers twice, as a model that seeds itself does."""
+    bears_modes: bool = True
+    """False if eager's results change under any dispatch mode. No run then has one."""
+    arithmetic: int = 0
+    """Of eager's second forward pass; 0 where the compiled share is not to be measured."""
+    min_compiled: float = 0.0
+    between_calls: Callable[[Any, int], object] | None = None
+    python_state: Callable[[Any], Mapping[str, Any]] | None = None
+    challenges: tuple[Callable[[Instance], Finding | None], ...] = ()
+    """Each gets the compiled model after its calls, and returns what it finds wrong."""
     resized_inputs: Inputs | None = None
     """The suite's own, in another batch size and length."""
     ranks: int = 1
@@ -85,7 +99,7 @@ class Plan:
         )
         resize = workload.resized_inputs if "dynamic" in parts(case.variant) else None
         return cls(
-            copy_module(_materialised(workload), CPU, precision.storage),
+            _in_mode(copy_module(_materialised(workload), CPU, precision.storage), case.training),
             calls,
             precision,
             torch.device(case.device),
@@ -94,6 +108,9 @@ class Plan:
             case.tolerance,
             resized_inputs=resize() if resize else None,
             ranks=case.ranks,
+            min_compiled=case.min_compiled,
+            between_calls=workload.between_calls,
+            python_state=workload.python_state,
         )
 
     def instance(
@@ -110,10 +127,16 @@ class Plan:
         module = copy_module(self.module, device, precision.storage, given)
         if not self.live_dropout:
             make_rates_vanish(module)
-        instance = Instance(module, device, precision)
+        hook, narrow = self.between_calls, self.precision.storage
+        between = partial(change_between_calls, hook, narrow) if hook else None
+        instance = Instance(module, device, precision, None, between, self.python_state)
         if not is_parked:
             instance.note_weights()
         return instance
+
+    def require_no_hooks(self) -> None:
+        if self.between_calls or self.python_state:
+            raise NotApplicableError("it cannot follow between_calls and python_state")
 
     def compiled(self, **changes: Any) -> Plan:
         return replace(self, compilation=replace(self.compilation, **changes))
@@ -130,10 +153,11 @@ class Plan:
     def with_notes(self, *notes: str) -> Plan:
         return replace(self, notes=(*self.notes, *filter(None, notes)))
 
-    def with_call(self, inputs: Inputs) -> Plan:
+    def with_call(self, inputs: Inputs, edge: str = "") -> Plan:
         """One more, like the last but for its inputs and seed."""
         last, inputs = self.calls[-1], copy_inputs(inputs, CPU, self.precision.storage)
-        return replace(self, calls=(*self.calls, replace(last, inputs=inputs, seed=last.seed + 1)))
+        call = replace(last, inputs=inputs, seed=last.seed + 1, edge=edge)
+        return replace(self, calls=(*self.calls, call))
 
     def with_all_calls(self, **changes: Any) -> Plan:
         return replace(self, calls=tuple(replace(call, **changes) for call in self.calls))
@@ -142,6 +166,17 @@ class Plan:
         calls = tuple(replace(call, inputs=change(call.inputs)) for call in self.calls)
         resized = self.resized_inputs and change(self.resized_inputs)
         return replace(self, calls=calls, resized_inputs=resized)
+
+
+@runs_their_code
+def _in_mode(module: nn.Module, training: bool) -> nn.Module:
+    """In the model's own mode, a part that was set apart, such as a frozen norm, stays so."""
+    is_own = module.training == training
+    apart = [part for part in module.modules() if is_own and part.training != training]
+    module.train(training)
+    for part in apart:
+        part.training = not training
+    return module
 
 
 @runs_their_code

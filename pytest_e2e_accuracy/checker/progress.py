@@ -113,7 +113,7 @@ class Progress:
             timings={phase: round(seconds, 3) for phase, seconds in self._timings.items()},
             peak_memory={"card": self.turns.peak()},
             stages=tuple(self.turns.stages),
-            notes=(*self.notes, *[_KEPT_CASTS] * remarks.kept_casts),
+            notes=(*dict.fromkeys(self.notes), *[_KEPT_CASTS] * remarks.kept_casts),
             reference_device=remarks.reference_device.type if is_built else "",
             dropout=rate if is_built else "",
             attention={run: sorted(kernels) for run, kernels in remarks.attention.items()},

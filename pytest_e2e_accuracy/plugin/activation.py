@@ -44,6 +44,7 @@ _OF_USE_WITHOUT_A_SUITE = (
     "options",
     "seed",
     "tolerance",
+    "min_compiled",
     "json",
     "html",
     "meta",

@@ -225,6 +225,8 @@ def _later_call_remark(case: Case, attempt: Attempt) -> str:
         seen = "The first call was right and the second, on fresh inputs, was not"
     else:
         seen = f"The first {call - 1} calls were right and call {call} was not"
+    if "edges" in parts(case.variant) and call > 2:
+        return f"{seen}: each key says what was unusual about its inputs."
     suspect = (
         "a size that was compiled in as a constant, " if "dynamic" in parts(case.variant) else ""
     )

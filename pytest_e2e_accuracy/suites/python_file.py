@@ -17,7 +17,8 @@ from pytest_e2e_accuracy.suites.workload import UnknownModelError, Workload, as_
 
 def build(case: Case) -> Workload:
     path = _locate(case)
-    build_model = getattr(_load(path), "build", None)
+    names = vars(_load(path))
+    build_model = names.get("build")
     if not callable(build_model):
         hint = "; start its name with _ to leave it out" if Path(case.source).is_dir() else ""
         raise InputError(f"{path} has no function build(){hint}")
@@ -26,7 +27,8 @@ def build(case: Case) -> Workload:
         isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], nn.Module)
     ):
         raise InputError(f"{path}: build() must return (module, inputs), not {_outline(built)}")
-    return Workload(built[0], as_inputs(built[1]))
+    between_calls, state = (names.get(name) for name in ("between_calls", "python_state"))
+    return Workload(built[0], as_inputs(built[1]), between_calls=between_calls, python_state=state)
 
 
 def _locate(case: Case) -> Path:

@@ -43,6 +43,10 @@ class Workload:
     """Other values in the same shapes, for the second call; derived from `inputs` if None."""
     resized_inputs: Callable[[], Inputs] | None = None
     """Draws another batch size and length, for the variant `dynamic`; guessed if None."""
+    between_calls: Callable[[Any, int], object] | None = None
+    """Gets each run's own copy of the module, and the number of the call that is next, from 2."""
+    python_state: Callable[[Any], Mapping[str, Any]] | None = None
+    """Names numbers and tensors that a call changes. What each call adds to them is compared."""
 
 
 def other_length(length: int) -> int:

@@ -22,6 +22,7 @@ NO_GRAPH_CACHES = {
     f"{INDUCTOR}.fx_graph_remote_cache": False,
 }
 """Their keys miss what users change."""
+GRAPH_CACHES = {f"{FUNCTORCH}.enable_autograd_cache": True, f"{INDUCTOR}.fx_graph_cache": True}
 BACKWARD_WITH_FORWARD = {f"{FUNCTORCH}.force_non_lazy_backward_lowering": True}
 """Compile backward at once, and not when it first runs, with every activation on the card."""
 SIDE_EFFECTS_IN_CHECKPOINTS = {f"{DYNAMO}.skip_fwd_side_effects_in_bwd_under_checkpoint": True}

@@ -54,7 +54,24 @@ def compilation_counts() -> dict[str, int]:
         "fallbacks_to_eager": counters["frames"]["total"] - counters["frames"]["ok"],
         "calls_captured": counters["stats"]["calls_captured"],
         "fuse_attention": counters["inductor"]["fuse_attention"],
+        **({"cache_hits": hits} if (hits := counters["inductor"]["fxgraph_cache_hit"]) else {}),
     }
+
+
+def refusals() -> tuple[str, ...]:
+    """Why it skipped frames, then why it broke graphs. Each is a title and its explanation."""
+    try:
+        counters = private(_COUNTERS)
+    except MovedApiError:
+        return ()
+    kinds = (counters[kind].most_common() for kind in ("unimplemented", "graph_break"))
+    heads = (str(text).splitlines()[:2] for kind in kinds for text, _ in kind)
+    joined = (": ".join(line.strip().removeprefix("Explanation: ") for line in h) for h in heads)
+    return tuple(dict.fromkeys(joined))
+
+
+def is_swallowed_failure(refusal: str) -> bool:
+    return refusal.startswith("Backend compiler") or "recompile limit" in refusal.lower()
 
 
 def used_aot_autograd() -> bool:

@@ -98,6 +98,12 @@ def watch_inductor_draws(on_graph: Callable[[torch.fx.Graph], None]) -> Iterator
         yield
 
 
+@contextmanager
+def cache_in(folder: str) -> Iterator[None]:
+    with private("torch._inductor.runtime.cache_dir_utils:temporary_cache_dir")(folder):
+        yield
+
+
 def is_inductor_draw(node: torch.fx.Node) -> bool:
     return str(node.target) == "prims.inductor_random.default"
 

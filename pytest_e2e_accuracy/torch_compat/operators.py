@@ -154,3 +154,16 @@ def without_memory(cls: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
     """An instance of a subclass of `Tensor` that has only a shape, strides and a device."""
     layout = like.shape, like.stride(), like.storage_offset()
     return torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=like.device)
+
+
+@functools.cache
+def computes(operator: Any) -> bool:
+    """False for operators that only allocate, alias or draw."""
+    name = operator_name(operator)
+    return not (
+        operator.is_view
+        or torch.Tag.inplace_view in operator.tags
+        or name in COPIES
+        or "empty" in name
+        or torch.Tag.nondeterministic_seeded in operator.tags
+    )

@@ -67,8 +67,10 @@ def run_experiment(
     variant = original.variant if changes.variant is None else changes.variant
     changed = replace(original, variant=variant, backend=backend, options=(*kept, *changes.options))
     watcher = partial(_watching, changes, journal, call, reach(variant) in ("kernel", "module"))
-    # A trial may well switch a variant off: that is what it is for.
-    given = Given(transform=lambda plan: replace(plan, effects=()).with_watcher(watcher))
+    # A trial may well switch a variant off, or leave most of the model uncompiled.
+    given = Given(
+        transform=lambda plan: replace(plan, effects=(), min_compiled=0).with_watcher(watcher)
+    )
     supervision.evidence, admit, inspection = None, supervision.admit, Inspection()
 
     def admit_and_note(host_bytes: int, card_bytes: int) -> int | None:

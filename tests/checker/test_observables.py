@@ -49,8 +49,10 @@ def test_a_wrong_form_fails(change, note):
 def test_missing_gradients_fail():
     backend = corrupting(torch.Tensor.detach)
     attempt = check(Model(plain), torch.randn(8, 24), backend=backend, mode="training")
-    assert set(attempt.failing_keys) == {"input.0.grad", "linear.weight.grad", "linear.bias.grad"}
-    assert {f.note for f in attempt.failures} == {"missing"}
+    assert {f.key: f.note for f in attempt.failures} == {
+        "output": "requires_grad is False, and True in eager",
+        **dict.fromkeys(["input.0.grad", "linear.weight.grad", "linear.bias.grad"], "missing"),
+    }
 
 
 def test_an_unexpected_gradient_fails():

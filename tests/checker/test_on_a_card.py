@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -24,3 +27,12 @@ def test_a_card_without_float64_gets_the_same_verdict(monkeypatch):
     assert with_float64.reference_device != "cpu"
     resolutions = [[f.resolution for f in attempt.findings] for attempt in (with_float64, without)]
     assert resolutions[1] == pytest.approx(resolutions[0], rel=0.1)
+
+
+def test_a_seed_given_before_the_card_was_first_used_is_kept():
+    script = (
+        "import torch, pytest_e2e_accuracy as e; torch.manual_seed(5)\n"
+        "e.check(torch.sin, torch.ones(3), backend='eager')\n"
+        "print(torch.get_device_module().initial_seed())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "5"

@@ -56,6 +56,7 @@ class Compilation:
     watchers: tuple[Watcher, ...] = ()
     """Entered around the whole compiled run."""
     uses_dynamo: bool = True
+    in_second_process: bool = False
 
     @property
     def uses_cuda_graphs(self) -> bool:

@@ -13,6 +13,7 @@ from pytest_e2e_accuracy.checker.compile.compilation import Tally
 from pytest_e2e_accuracy.checker.model.instance import Observation
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.tape import Tape
+from pytest_e2e_accuracy.result import Finding
 from pytest_e2e_accuracy.torch_compat import dynamo
 
 
@@ -55,6 +56,10 @@ class CompiledRun:
     tally: Tally
     attention: set[str]
     """The fused attention kernels that it used."""
+    refusals: tuple[str, ...] = ()
+    """Dynamo's own reasons for what it left uncompiled, the gravest first."""
+    faults: tuple[Finding, ...] = ()
+    """What the plan's challenges found."""
     ranks: tuple[CompiledRun, ...] = ()
     """Each rank's own run. The fields above are then the first's, but for the observations."""
 

@@ -130,31 +130,31 @@ class Compiler:
         settings = {**_USUAL_SETTINGS, **self._compilation.settings}
         settings |= _EAGER_DRAWS if eager_draws else {}
 
-        def run(plan: Plan) -> tuple[CompiledRun, list[Recorder]]:
+        def run(plan: Plan, pins_draws: bool = False) -> tuple[CompiledRun, list[Recorder]]:
             with configs.patch({**self._compilation.variant_settings, **settings}):
-                return self._turns.run(partial(self._calls, plan))
+                return self._turns.run(partial(self._calls, plan, pins_draws))
 
-        def reseeded() -> Observation:
-            first = replace(plan.calls[0], seed=plan.calls[0].seed + 500)
-            return run(replace(plan, calls=(first,)))[0].observations[0]
+        def pinned(seed: int) -> Observation:
+            first = replace(plan.calls[0], seed=plan.calls[0].seed + seed)
+            return run(replace(plan, calls=(first,)), pins_draws=True)[0].observations[0]
 
         compiled, recorders = run(plan)
         # Masks are drawn again by small functions, which Inductor compiles as it did the model.
         with configs.patch(settings | _NO_CUDA_GRAPHS):
-            tapes = read_tapes(plan, recorders, compiled.observations[0], reseeded, self._turns)
+            tapes = read_tapes(plan, recorders, compiled.observations[0], pinned, self._turns)
         return replace(compiled, tapes=tapes)
 
     def _repeats_draws(self, plan: Plan) -> bool:
         """A CUDA graph hides its draws, so a call gets the tape of the first in its shapes."""
         return self._compilation.uses_cuda_graphs and plan.device.type == "cuda"
 
-    def _calls(self, plan: Plan) -> tuple[CompiledRun, list[Recorder]]:
+    def _calls(self, plan: Plan, pins_draws: bool) -> tuple[CompiledRun, list[Recorder]]:
         backend, observations, recorders, graphs = self._backend, [], list[Recorder](), []
         backend.live_dropout, self.tally = plan.live_dropout, Tally()
         first_of_shape: dict[tuple[torch.Size, ...], Recorder] = {}
         with inductor.watch_generated_code(backend.save_code), self._instance(plan) as instance:
             for number, call in enumerate(plan.calls):
-                backend.recorder, backend.graphs_run = Recorder(), set()
+                backend.recorder, backend.graphs_run = Recorder(pins_draws), set()
                 self.tally.by_call += Tally().by_call if number else []
                 recorder = backend.recorder
                 if self._repeats_draws(plan):
@@ -163,25 +163,31 @@ class Compiler:
                     recorder = first_of_shape.setdefault(shapes, recorder)
                 recorders.append(recorder)
                 watching: AbstractContextManager[Any] = (
-                    recorder if recorder is backend.recorder else nullcontext()
+                    recorder if recorder is backend.recorder and plan.bears_modes else nullcontext()
                 )
                 if backend.parking:
                     watching = backend.parking.around_forward(watching)
-                observations.append(on_host(instance.run(call, watching)))
+                with _naming(call.edge):
+                    observations.append(on_host(instance.run(call, watching)))
                 graphs.append(backend.graphs_run)
+            backend.recorder, backend.graphs_run = Recorder(), set()
+            faults = tuple(filter(None, (challenge(instance) for challenge in plan.challenges)))
         self.tally.by_call[0].update(self.while_compiling)
         counts = {"graphs": len(set().union(*graphs)), **dynamo.compilation_counts()}
         counts = {name: count + self.tally.total(name) for name, count in counts.items()}
+        if plan.arithmetic and self._compilation.uses_dynamo and len(recorders) > 1:
+            share = 1 - recorders[1].arithmetic_outside / plan.arithmetic
+            counts["compiled_percent"] = max(0, round(100 * share))
         attention = set().union(*(recorder.attention_kernels for recorder in recorders))
         code = list(backend.code)
         compiled = CompiledRun(plan, observations, [], counts, graphs, code, self.tally, attention)
-        return compiled, recorders
+        return replace(compiled, refusals=dynamo.refusals(), faults=faults), recorders
 
     @contextmanager
     def _instance(self, plan: Plan) -> Iterator[Instance]:
         compilation = self._compilation
         with ExitStack() as stack:
-            if self._parks():
+            if plan.bears_modes and self._parks():
                 self._supervision.offer("unparked")
                 parking = stack.enter_context(closing(Parking(plan, self._turns)))
                 stack.callback(setattr, self._backend, "parking", None)
@@ -207,3 +213,13 @@ class Compiler:
         for name, submodule in module.named_modules():
             if type(config := vars(submodule).get("config")).__module__.startswith("transformers"):
                 vars(submodule)["config"] = self._configs.setdefault(name, config)
+
+
+@contextmanager
+def _naming(edge: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if edge:
+            error.add_note(f"The call had {edge}.")
+        raise

@@ -34,13 +34,29 @@ Build = Callable[[Case], Workload]
 
 
 @dataclass
-class _Order:
+class Order:
     case: Case
     plan: Plan
     """Without its model, which may not be picklable. Each rank builds its own."""
     state: dict[str, Tensor]
     """Building a model again need not give the same bits."""
     own_cards: bool
+    threads: int
+
+    @classmethod
+    def of(cls, case: Case, plan: Plan, own_cards: bool = False) -> Order:
+        weights = (*plan.module.named_parameters(), *plan.module.named_buffers())
+        state = {name: tensor.detach() for name, tensor in weights}
+        return cls(
+            case, replace(plan, module=nn.Module()), state, own_cards, torch.get_num_threads()
+        )
+
+    def rebuilt(self, build: Build, device: torch.device) -> Plan:
+        case = replace(self.case, device=str(device))
+        module = Plan.of(build(case), case, self.plan.compilation, device).module
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            tensor.data = self.state[name]
+        return replace(self.plan, module=module, device=device)
 
 
 @contextmanager
@@ -56,8 +72,7 @@ def compiled_on_ranks(
     def run(plan: Plan) -> CompiledRun:
         cards = 0 if plan.device == devices.CPU else torch.accelerator.device_count()
         own_cards = cards >= case.ranks and ":" not in case.device
-        sized = replace(case, size=progress.size)
-        order = _Order(sized, replace(plan, module=nn.Module()), _state(plan.module), own_cards)
+        order = Order.of(replace(case, size=progress.size), plan, own_cards)
         progress.turns.begin("compiled")
         answers, peaks = zip(*ranks.run(order), strict=True)
         progress.turns.count_elsewhere(max(peaks) if own_cards else sum(peaks))
@@ -78,17 +93,13 @@ def compiled_on_ranks(
 
 
 def _work(
-    build: Build, limits: Supervision, rank: Rank, order: _Order
+    build: Build, limits: Supervision, rank: Rank, order: Order
 ) -> tuple[CompiledRun, int] | Attempt:
     """Also returns its peak on the card."""
     try:
         device = _join(limits, rank, order)
-        case = replace(order.case, device=str(device))
-        module = Plan.of(build(case), case, order.plan.compilation, device).module
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            tensor.data = order.state[name]
         calls = order.plan.calls_by_rank[rank.number]
-        plan = replace(order.plan, module=module, device=device, calls=calls)
+        plan = replace(order.rebuilt(build, device), calls=calls)
         with true_float32():
             rank.phase = "eager"
             _run_uncompiled(plan)
@@ -96,7 +107,7 @@ def _work(
             compiled = Compiler(plan.compilation, limits, Turns(), _on_any_rank).run(plan)
         # A rank that left now could break a collective that another has not finished.
         _on_any_rank(False)
-        note = f"{case.ranks} ranks took {len(calls)} steps over {dist.get_backend()}."
+        note = f"{order.case.ranks} ranks took {len(calls)} steps over {dist.get_backend()}."
         plan = replace(compiled.plan, module=nn.Module()).with_notes(note)
         peak = 0 if device == devices.CPU else Allocator(device).peak() + CONTEXT
         return replace(compiled, plan=plan), peak
@@ -113,7 +124,7 @@ def _run_uncompiled(plan: Plan) -> None:
         instance.run(call)
 
 
-def _join(limits: Supervision, rank: Rank, order: _Order) -> torch.device:
+def _join(limits: Supervision, rank: Rank, order: Order) -> torch.device:
     """Takes a device and joins the group."""
     backends.import_modules(order.case.imports)
     torch.set_num_threads(1)
@@ -137,7 +148,3 @@ def _on_any_rank(happened: bool) -> bool:
     everywhere = [False] * dist.get_world_size()
     dist.all_gather_object(everywhere, happened)
     return any(everywhere)
-
-
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    return {name: t.detach() for name, t in (*module.named_parameters(), *module.named_buffers())}

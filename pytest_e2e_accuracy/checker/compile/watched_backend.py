@@ -32,6 +32,8 @@ class WatchedBackend:
         """This and `recorder` are of the current call."""
         self.code: list[str] = []
         self._backend = resolve_backend(compilation.backend)
+        self.__name__ = getattr(compilation.backend, "__name__", str(compilation.backend))
+        """Dynamo's messages name the backend by it."""
         self._arguments = compilation.backend_arguments
         self._evidence, self._turns = evidence, turns
         self._graph_numbers, self._code_numbers = itertools.count(1), itertools.count(1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import types
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
-from pytest_e2e_accuracy.checker.model.tensors import named_tensors
+from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, named_tensors
+from pytest_e2e_accuracy.checker.model.traits import storage_address
 from pytest_e2e_accuracy.torch_compat import dynamo, precompiled
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> 
 
 
 @runs_their_code
-def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype) -> T:
+def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype | None) -> T:
     """Inputs that share memory, with each other or by expansion, do so in the copy too."""
     groups: dict[tuple[int, torch.dtype] | int, dict[int, Tensor]] = defaultdict(dict)
     for _, tensor in named_tensors(inputs):
@@ -53,12 +54,54 @@ def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype) -> T:
         if isinstance(place, int) or (len(group) == 1 and not _overlaps(first)):
             memo[id(first)] = convert(first, device, dtype)
             continue
-        length = first.untyped_storage().nbytes() // first.itemsize
-        whole = convert(first.detach().as_strided((length,), (1,), 0), device, dtype)
+        whole = convert(_whole_storage(first), device, dtype)
         for key, tensor in group.items():
-            view = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            memo[key] = _with_marks(view.detach(), tensor)
+            memo[key] = _with_marks(_view_as(whole, tensor).detach(), tensor)
     return copy.deepcopy(inputs, memo)
+
+
+@runs_their_code
+def attached_copies(leaves: T) -> T:
+    """Copies that lead back to the leaves. Those that share memory still do.
+
+    The gradient of a shared element goes to the last leaf that has it.
+    """
+    memo: Memo = {id(leaf): leaf for leaf in distinct_tensors(leaves)}
+    groups: dict[object, list[Tensor]] = defaultdict(list)
+    for key, leaf in memo.items():
+        if leaf.requires_grad and leaf.layout == torch.strided:
+            address = not _overlaps(leaf) and storage_address(leaf)
+            groups[(address, leaf.dtype) if address else key].append(leaf)
+    for first, *others in groups.values():
+        if not others:
+            memo[id(first)] = convert(first, first.device, None).copy_(first)
+            continue
+        whole = _whole_storage(first).clone()
+        for leaf in (first, *others):
+            _view_as(whole, leaf).copy_(leaf)
+        memo |= {id(leaf): _with_marks(_view_as(whole, leaf), leaf) for leaf in (first, *others)}
+    return copy.deepcopy(leaves, memo)
+
+
+@runs_their_code
+def with_values(change: Callable[[Tensor], Tensor], inputs: T) -> T:
+    """A copy on the host with other values, in which inputs that share memory still do."""
+    twins = copy_inputs(inputs, torch.device("cpu"), None)
+    addresses = Counter(map(storage_address, tensors := distinct_tensors(twins)))
+    memo: Memo = {id(tensor): change(tensor) for tensor in tensors}
+    for tensor in tensors:
+        if (address := storage_address(tensor)) and addresses[address] > 1:
+            memo[id(tensor)] = tensor if _overlaps(tensor) else tensor.copy_(memo[id(tensor)])
+    return copy.deepcopy(twins, memo)
+
+
+def _whole_storage(tensor: Tensor) -> Tensor:
+    length = tensor.untyped_storage().nbytes() // tensor.itemsize
+    return tensor.detach().as_strided((length,), (1,), 0)
+
+
+def _view_as(whole: Tensor, like: Tensor) -> Tensor:
+    return whole.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
 @runs_their_code

@@ -13,12 +13,19 @@ from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
 from pytest_e2e_accuracy.checker.model.instance import Observation, unchanged
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.recorder import Recorder
+from pytest_e2e_accuracy.checker.randomness.repeats import has_repeats
 from pytest_e2e_accuracy.suites.workload import Inputs
 
 _FLOAT16_FIRST_SCALE = 64.0
 _FLOAT16_SCALES = (2.0**-6, 2.0**13)
 _FLOAT16_PEAKS = (1.0, 2.0**13)
 _NO_DERIVATIVE = re.compile("not differentiable|derivative|requires.grad")
+_ROUNDING_UNITS = 32
+_WITHOUT_MODES = (
+    "Any dispatch mode changes this model's results, so no run had one. There was no second look,"
+    " and the float64 run kept the model's own casts."
+)
+Values = dict[str, torch.Tensor]
 
 
 def fitted_to_eager(plan: Plan) -> Plan:
@@ -32,9 +39,9 @@ def fitted_to_eager(plan: Plan) -> Plan:
     return plan.with_all_calls(gradient_scale=min(scale, tried[-1]))
 
 
-def with_call_if_accepted(plan: Plan, inputs: Inputs) -> Plan | None:
+def with_call_if_accepted(plan: Plan, inputs: Inputs, edge: str = "") -> Plan | None:
     """None if eager refuses these inputs, or makes more NaNs of them than of the last."""
-    longer, instance = plan.with_call(inputs), plan.instance()
+    longer, instance = plan.with_call(inputs, edge), plan.instance()
     try:
         before, after = (_not_finite(instance.run(call)) for call in longer.calls[-2:])
     except Exception as error:
@@ -47,13 +54,13 @@ def with_call_if_accepted(plan: Plan, inputs: Inputs) -> Plan | None:
 def _run_both_calls(plan: Plan) -> tuple[Plan, float]:
     """Also returns the largest gradient. Gives up what is our addition, where eager refuses it."""
     first, second = plan.calls
-    instance, peaks, drawing = plan.instance(), [], set[str]()
+    instance, peaks, recorders = plan.instance(), [], list[Recorder]()
     try:
         for call in plan.calls:
             observation: Observation = {}  # Frees the last call's tensors first.
             observation = instance.run(call, recorder := Recorder())
             peaks.append(_gradient_peak(observation))
-            drawing |= recorder.operators
+            recorders.append(recorder)
     except Exception as error:
         if is_out_of_memory(error) or is_ours(error):
             raise
@@ -67,20 +74,58 @@ def _run_both_calls(plan: Plan) -> tuple[Plan, float]:
         else:
             raise
     else:
-        after_first = {k: v for k, (kind, v) in observation.items() if kind != "gradient"}
+        after_first, closed = _but_gradients(observation), ", ".join(instance.closed[:3])
         del instance, observation
-        alone = plan.instance().run(second, Recorder())
-        same = all(k in alone and unchanged(v, alone[k].value) for k, v in after_first.items())
-        return replace(plan, keeps_state=not same, random_operators=frozenset(drawing)), max(peaks)
+        plan = replace(
+            plan,
+            random_operators=frozenset().union(*(each.operators for each in recorders)),
+            repeats_draws=has_repeats(each.drawn() for each in recorders),
+            arithmetic=recorders[-1].arithmetic_outside,
+        ).with_notes(closed and f"Any tensors in {closed} are not checked: it cannot be opened.")
+        return _fitted_to_a_call_alone(plan, after_first), max(peaks)
     return _run_both_calls(plan)
 
 
+def _fitted_to_a_call_alone(plan: Plan, after_first: Values) -> Plan:
+    """Without the first call, and without a dispatch mode. Usually neither makes a difference."""
+
+    def alone(mode: Recorder | None) -> Values:
+        return _but_gradients(plan.instance().run(plan.calls[1], mode))
+
+    if plan.between_calls:
+        return plan
+    bare = None if plan.random_operators else alone(None)
+    if bare is not None and _are_equal(after_first, bare):
+        return replace(plan, keeps_state=False)
+    watched = alone(Recorder())
+    plan = replace(plan, keeps_state=not _are_equal(after_first, watched))
+    if bare is None or _are_close(watched, bare, _ROUNDING_UNITS * plan.precision.unit):
+        return plan
+    if not _are_equal(watched, alone(Recorder())):  # It is erratic, which the verdict will say.
+        return plan
+    return replace(plan, bears_modes=False, arithmetic=0).with_notes(_WITHOUT_MODES)
+
+
+def _but_gradients(observation: Observation) -> Values:
+    return {key: seen.value for key, seen in observation.items() if seen.kind != "gradient"}
+
+
+def _are_equal(one: Values, other: Values) -> bool:
+    return all(key in other and unchanged(value, other[key]) for key, value in one.items())
+
+
+def _are_close(one: Values, other: Values, bound: float) -> bool:
+    pairs = ((v, other[k]) for k, v in one.items() if k in other and v.shape == other[k].shape)
+    floats = ((a, b) for a, b in pairs if a.is_floating_point() or a.is_complex())
+    return not any(torch.dist(a, b) > bound * torch.linalg.vector_norm(b) for a, b in floats)
+
+
 def _not_finite(observation: Observation) -> set[str]:
-    return {key for key, (_, value) in observation.items() if not value.isfinite().all()}
+    return {key for key, (_, value, _) in observation.items() if not value.isfinite().all()}
 
 
 def _gradient_peak(observation: Observation) -> float:
-    gradients = (value for kind, value in observation.values() if kind == "gradient")
+    gradients = (value for kind, value, _ in observation.values() if kind == "gradient")
     peaks = [gradient.abs().max().float() for gradient in gradients if gradient.numel()]
     return float(torch.stack(peaks).max().nan_to_num(math.inf, math.inf)) if peaks else 0.0
 

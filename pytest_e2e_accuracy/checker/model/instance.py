@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.model.call import Call
-from pytest_e2e_accuracy.checker.model.copying import convert, copy_inputs
+from pytest_e2e_accuracy.checker.model.copying import attached_copies, copy_inputs
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.checker.model.tensors import (
+    closed_places,
     fingerprints,
-    map_tensors,
     named_tensors,
     named_values,
 )
+from pytest_e2e_accuracy.checker.model.traits import Traits, traits_of
+from pytest_e2e_accuracy.checker.model.user_hooks import changes, read_state
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.suites.workload import Inputs
 from pytest_e2e_accuracy.torch_compat import precompiled
@@ -30,6 +32,8 @@ from pytest_e2e_accuracy.torch_compat import precompiled
 class Observed(NamedTuple):
     kind: str
     value: Tensor
+    traits: Traits | None = None
+    """Of an output."""
 
 
 Observation = dict[str, Observed]
@@ -44,7 +48,12 @@ class Instance:
     precision: Precision
     forward: Callable[..., Any] | None = None
     """Stands in for `module`, as its compiled form does."""
+    between_calls: Callable[..., None] | None = None
+    python_state: Callable[[Any], Mapping[str, Any]] | None = None
+    closed: list[str] = field(default_factory=list, init=False)
+    """The places in the last result that could not be looked into."""
     _initial_fingerprints: dict[str, int] | None = field(default=None, init=False)
+    _calls_made: int = field(default=0, init=False)
 
     def note_weights(self) -> None:
         """Call this once they are in place. Those that then change become keys."""
@@ -55,9 +64,14 @@ class Instance:
         self,
         call: Call,
         around_forward: AbstractContextManager[Any] | None = None,
+        before_backward: Callable[[Inputs], None] = lambda inputs: None,
     ) -> Observation:
         """The result's tensors are the live ones: copy them before the next call."""
-        self.module.train(call.training)
+        self._calls_made += 1
+        if self.between_calls and self._calls_made > 1:
+            seed_everything(call.seed)
+            self.between_calls(self.module, self._calls_made, self.precision.storage, self.device)
+        state_before = self._state()
         self.module.zero_grad(set_to_none=True)
         _cut_history(self.module)
         leaves = copy_inputs(call.inputs, self.device, self.precision.storage)
@@ -67,19 +81,28 @@ class Instance:
         uncompiled = precompiled.ignored() if self.forward is None else nullcontext()
         with torch.set_grad_enabled(call.training), uncompiled:
             # A model may change an input in place, which autograd forbids for a leaf.
-            inputs = map_tensors(_attached_copy, leaves)
+            inputs = attached_copies(leaves)
             with self.precision.autocasting(self.device), around_forward or nullcontext():
                 returned = call_with(self.module if self.forward is None else self.forward, inputs)
             outputs = named_outputs(returned)
             roots = {key: output for key, output in outputs.items() if output.requires_grad}
             if call.training and roots:
                 cotangents = [call.cotangent(key, output) for key, output in roots.items()]
+                before_backward(inputs)
                 _backward(list(roots.values()), cotangents)
+        self.closed = list(closed_places(returned, _prefix(returned)))
+        state = (*self.module.named_parameters(), *self.module.named_buffers())
+        traits = traits_of(outputs, (*named_tensors(inputs, "input"), *state))
         observation: Observation = {}
         for key, kind, tensor in self._observables(call, outputs, leaves, inputs):
             unique = f"{kind}:{key}" if key in observation else key
-            observation[unique] = Observed(kind, _dense(tensor.detach()))
+            observation[unique] = Observed(kind, _dense(tensor.detach()), traits.get(unique))
+        for key, change in changes(state_before, self._state()).items():
+            observation[key] = Observed("state", change)
         return observation
+
+    def _state(self) -> dict[str, Tensor]:
+        return read_state(self.python_state, self.module) if self.python_state else {}
 
     def _observables(
         self, call: Call, outputs: Mapping[str, Tensor], leaves: Inputs, inputs: Inputs
@@ -104,7 +127,7 @@ class Instance:
 
 @runs_their_code
 def on_host(observation: Observation) -> Observation:
-    return {k: Observed(kind, t.to("cpu", copy=True)) for k, (kind, t) in observation.items()}
+    return {k: o._replace(value=o.value.to("cpu", copy=True)) for k, o in observation.items()}
 
 
 def _fingerprints(module: nn.Module) -> dict[str, int]:
@@ -135,12 +158,6 @@ def _cut_history(module: nn.Module) -> None:
                 setattr(submodule, name, value.detach())
 
 
-def _attached_copy(leaf: Tensor) -> Tensor:
-    if not leaf.requires_grad:
-        return leaf
-    return convert(leaf, leaf.device, None).copy_(leaf) if leaf.layout == torch.strided else leaf
-
-
 @runs_their_code
 def call_with(model: Callable[..., Any], inputs: Inputs) -> Any:
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
@@ -152,12 +169,15 @@ def _backward(roots: list[Tensor], cotangents: list[Tensor]) -> None:
 
 
 def named_outputs(returned: object) -> dict[str, Tensor]:
-    has_names = isinstance(returned, Mapping) or not isinstance(returned, Tensor | list | tuple)
-    prefix = "" if has_names or hasattr(returned, "_fields") else "output"
     return {
         key or "output": value if isinstance(value, Tensor) else _number(value)
-        for key, value in named_values(returned, prefix)
+        for key, value in named_values(returned, _prefix(returned))
     }
+
+
+def _prefix(returned: object) -> str:
+    has_names = isinstance(returned, Mapping) or not isinstance(returned, Tensor | Sequence)
+    return "" if has_names or hasattr(returned, "_fields") else "output"
 
 
 def _gathered(sharded: Any) -> Tensor:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pytest_e2e_accuracy.checker.model.copying import convert
+from pytest_e2e_accuracy.checker.model.copying import convert, with_values
 from pytest_e2e_accuracy.checker.model.instance import unchanged
-from pytest_e2e_accuracy.checker.model.tensors import map_tensors, named_tensors
+from pytest_e2e_accuracy.checker.model.tensors import named_tensors
 from pytest_e2e_accuracy.suites.workload import Inputs
 
 
 def fresh_inputs(inputs: Inputs) -> Inputs:
     """New values that stay where the old ones were valid: signs, ranges, masks and indices."""
-    fresh = map_tensors(_varied, inputs)
+    fresh = with_values(_varied, inputs)
     pairs = zip(named_tensors(fresh), named_tensors(inputs), strict=True)
     if all(unchanged(new, old) for (_, new), (_, old) in pairs):
         return other_samples(inputs)
@@ -22,7 +22,7 @@ def fresh_inputs(inputs: Inputs) -> Inputs:
 
 def other_samples(inputs: Inputs) -> Inputs:
     """More than the same samples in another order, at the risk that the model refuses them."""
-    return map_tensors(_resampled, inputs)
+    return with_values(_resampled, inputs)
 
 
 def _varied(tensor: Tensor) -> Tensor:

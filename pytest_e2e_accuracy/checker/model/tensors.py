@@ -5,8 +5,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import functools
+import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
+from numbers import Number
 from typing import Any, TypeVar
 
 import numpy
@@ -18,46 +21,69 @@ from pytest_e2e_accuracy.attribution import runs_their_code
 T = TypeVar("T")
 _LARGE = 2**18
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_OPAQUE = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
+_PLAIN = (
+    *(Tensor, Number, str, bytes, bytearray, range, slice, types.NoneType),
+    *(type, enum.Enum, types.ModuleType, torch.dtype, torch.device, torch.layout),
+)
+_CLOSED = (nn.Module, types.FunctionType, types.MethodType, functools.partial, Iterator)
 
 
 def named_values(
     value: object, name: str = ""
 ) -> Iterator[tuple[str, Tensor | bool | int | float]]:
     """Each tensor and number in containers, dataclasses and plain objects, by dotted path."""
-    yield from _walk(value, name, ancestors=())
+    for path, leaf in _walk(value, name, ancestors=()):
+        if isinstance(leaf, Tensor | bool | int | float):
+            yield path, leaf
 
 
 def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
     return ((path, leaf) for path, leaf in named_values(value, name) if isinstance(leaf, Tensor))
 
 
-def _walk(
-    value: object, name: str, ancestors: tuple[int, ...]
-) -> Iterator[tuple[str, Tensor | bool | int | float]]:
-    if isinstance(value, Tensor | bool | int | float):
-        yield name, value
-    elif isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
+def closed_places(value: object, name: str = "") -> Iterator[str]:
+    """The paths of what may hold a tensor but cannot be looked into, such as a generator."""
+    for path, leaf in _walk(value, name, ancestors=()):
+        if not isinstance(leaf, _PLAIN):
+            yield f"{path or 'the result'} ({type(leaf).__name__})"
+
+
+def _walk(value: object, name: str, ancestors: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+    if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
         yield name, torch.from_numpy(numpy.array(value))
+    elif (children := _children(value)) is None:
+        yield name, value
     elif id(value) not in ancestors:
-        for part, child in _children(value):
+        for part, child in children:
             yield from _walk(
                 child, f"{name}.{part}" if name else str(part), (*ancestors, id(value))
             )
 
 
-def _children(value: Any) -> list[tuple[object, object]]:
+def _children(value: Any) -> list[tuple[object, object]] | None:
+    if isinstance(value, _PLAIN):
+        return None
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence | ValuesView | numpy.ndarray):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if isinstance(value, _OPAQUE):
-        return []
+    if isinstance(value, Set):  # The order of tensors in one differs from run to run.
+        return None if any(distinct_tensors(each) for each in value) else []
+    if isinstance(value, _CLOSED):
+        return None
     if dataclasses.is_dataclass(value):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    slots = _slots(type(value))
+    if not (slots or hasattr(value, "__dict__")):
+        return None
+    attributes = {k: getattr(value, k, None) for k in slots} | getattr(value, "__dict__", {})
     # The numbers in an object such as a cache are its settings, not results.
-    attributes = getattr(value, "__dict__", {})
     return [(k, v) for k, v in attributes.items() if not isinstance(v, bool | int | float)]
+
+
+def _slots(kind: type) -> list[str]:
+    owners = (owner for owner in kind.__mro__ if "__slots__" in vars(owner))
+    return [k for owner in owners for k, v in vars(owner).items() if inspect.ismemberdescriptor(v)]
 
 
 def distinct_tensors(value: object) -> list[Tensor]:

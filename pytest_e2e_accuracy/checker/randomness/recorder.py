@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model.arithmetic import arithmetic_of
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import VANISHING_RATE, Site
 from pytest_e2e_accuracy.checker.randomness.inductor_draws import Recipe, is_seed_request
 from pytest_e2e_accuracy.checker.randomness.tape import (
@@ -26,6 +29,7 @@ from pytest_e2e_accuracy.checker.randomness.tape import (
     distribution_of,
     is_vanishing,
 )
+from pytest_e2e_accuracy.torch_compat.operators import named_arguments, operator_name
 
 # A draw is exactly zero, and so dropped at any rate, once in 2**31.
 _FEW_ENOUGH_TO_TRUST = 100_000
@@ -43,8 +47,13 @@ class _Stretch:
 
 
 class Recorder(Watcher):
-    def __init__(self) -> None:
+    def __init__(self, pins_draws: bool = False) -> None:
+        """With `pins_draws`, the seed reaches only the draws that cannot be recorded."""
         super().__init__()
+        self.arithmetic_outside = 0
+        """Of any graph."""
+        self._pinned = itertools.count() if pins_draws else None
+        self._graphs_running = 0
         self.operators: set[str] = set()
         """The random operators that ran."""
         self._stretches = [_Stretch()]
@@ -54,10 +63,38 @@ class Recorder(Watcher):
     @contextmanager
     def inside_graph(self, sites: Sequence[Site], recipes: Sequence[Recipe]) -> Iterator[None]:
         self._stretches.append(_Stretch(sites, recipes))
+        self._graphs_running += 1
         try:
             yield
         finally:
+            self._graphs_running -= 1
             self._stretches.append(_Stretch())
+
+    @runs_their_code
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._pinned and self._can_record(operator, args, kwargs):
+            seed = torch.initial_seed()
+            torch.manual_seed(next(self._pinned))
+            result = super().call(operator, args, kwargs)
+            torch.manual_seed(seed + 1)
+            return result
+        result = super().call(operator, args, kwargs)
+        if not self._graphs_running:
+            self.arithmetic_outside += arithmetic_of(operator, args, kwargs, result)
+        return result
+
+    def _can_record(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        name = operator_name(operator)
+        if torch.Tag.nondeterministic_seeded not in operator.tags or "attention" in name:
+            return False
+        if is_seed_request(name, arguments := named_arguments(operator, args, kwargs)):
+            seeds = arguments.get("count") or prod(arguments["size"])
+            return bool(seeds <= len(self._stretches[-1].recipes))
+        return True
+
+    def drawn(self) -> list[Draw]:
+        """Outside Inductor's kernels."""
+        return [draw for stretch in self._stretches for _, draw in stretch.draws]
 
     def on_attention(self, rate: float) -> None:
         if rate > VANISHING_RATE * 2:
@@ -85,7 +122,11 @@ class Recorder(Watcher):
             pending: dict[Shape, list[Draw]] = defaultdict(list)
             for shape, draw in (*self._regenerate(stretch, tape), *stretch.draws):
                 pending[shape].append(draw)
+                tape.drawn.append(draw)
             for site in stretch.sites if live else ():
+                alike = [shape for shape in pending if prod(shape) == prod(site.shape)]
+                if site.live and not pending[site.shape] and any(map(pending.get, alike)):
+                    raise MissingMaskError(f"a mask of shape {site.shape} may have another shape")
                 mask = _take_mask(site, pending[site.shape], reading, tape) if site.live else None
                 tape.draws[site.shape].append(Draw(mask))
             for shape, rest in pending.items():

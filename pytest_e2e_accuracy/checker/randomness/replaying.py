@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
@@ -26,7 +27,8 @@ def replay(
     """Run up to `call`, counted from 0, with the compiled run's random numbers."""
     for index in range(0 if plan.keeps_state else call, call + 1):
         observation: Observation = {}  # Frees the last call's tensors first.
-        with Player(tapes[index]) as player:
+        player = Player(tapes[index])
+        with player if plan.bears_modes else nullcontext():
             dropout = player.forward_context(has_dropout=bool(plan.random_operators))
             observation = instance.run(plan.calls[index], dropout)
         player.finish()
@@ -49,10 +51,13 @@ def read_tapes(
     plan: Plan,
     recorders: Sequence[Recorder],
     first: Observation,
-    reseeded: Callable[[], Observation],
+    pinned: Callable[[int], Observation],
     turns: Turns,
 ) -> list[Tape]:
-    """`first` is what the first call gave, and `reseeded` makes it again with another seed."""
+    """`first` is what the first call gave.
+
+    `pinned` makes it again with another seed, which reaches only the draws that cannot be seen.
+    """
 
     def read(reading: Reading) -> list[Tape]:
         return turns.run(
@@ -68,8 +73,8 @@ def read_tapes(
     try:
         tapes = read("keeps high")
     except MissingMaskError:
-        # A backend may draw where no operator shows it. If no seed matters, it draws nothing.
-        if recorders[0].operators or _gap(first, reseeded()):
+        # A backend may draw where no operator shows it. If not, it has left a dropout out.
+        if _gap(pinned(500), pinned(600)):
             raise
         return read("draws nothing")
     if not any(tape.ambiguous for tape in tapes):

@@ -47,6 +47,8 @@ class Tape:
     """A mask was derived from uniform numbers, of which a backend may keep either end."""
     spoilt: bool = False
     """A dropout at the vanishing rate happened to drop an element."""
+    drawn: list[Draw] = field(default_factory=list)
+    """What was really drawn, with nothing in the place of a mask that was missing or wrong."""
 
 
 class Watcher(OperatorMode):

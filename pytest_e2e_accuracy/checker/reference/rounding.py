@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,12 +14,11 @@ from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.torch_compat.operators import (
     CAST,
-    COPIES,
     SOFTMAX_BACKWARD,
     OperatorMode,
+    computes,
     is_mutating,
     map_arguments,
-    operator_name,
     unfused_attention,
 )
 
@@ -56,7 +54,7 @@ class _RandomRounding(OperatorMode):
 
     @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _computes(operator) or not any(isinstance(a, Tensor | list | tuple) for a in args):
+        if not computes(operator) or not any(isinstance(a, Tensor | list | tuple) for a in args):
             return operator(*args, **kwargs)
         if operator is SOFTMAX_BACKWARD:
             return self._softmax_backward(*args)
@@ -148,19 +146,6 @@ class _RandomRounding(OperatorMode):
         nearest = value.to(self._narrow)
         keep = ~noisy.isfinite() if exact is None else ~noisy.isfinite() | (nearest == value)
         output.copy_(torch.where(keep, nearest, noisy))
-
-
-@functools.cache
-def _computes(operator: Any) -> bool:
-    """False for operators that only allocate, alias or draw."""
-    name = operator_name(operator)
-    return not (
-        operator.is_view
-        or torch.Tag.inplace_view in operator.tags
-        or name in COPIES
-        or "empty" in name
-        or torch.Tag.nondeterministic_seeded in operator.tags
-    )
 
 
 def _truncates(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

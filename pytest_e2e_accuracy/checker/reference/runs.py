@@ -68,6 +68,8 @@ class ReferenceRuns:
         ways = [(devices[0], True, True)] if any(map(is_large, plan.module.parameters())) else []
         ways += [(device, widen, False) for widen in (True, False) for device in devices]
         for device, widen, lean in ways:
+            if widen and not plan.bears_modes:
+                continue
             try:
                 weights = plan.weights.wide(plan.module, device) if lean else None
                 arithmetic = everything_in_float64() if widen else None
@@ -79,7 +81,7 @@ class ReferenceRuns:
                 first_error = first_error or (None if lean else error)
             else:
                 remarks.reference_device = device
-                remarks.kept_casts |= not widen
+                remarks.kept_casts |= plan.bears_modes and not widen
                 return observation
         raise NoReferenceError from first_error
 
@@ -88,6 +90,8 @@ class ReferenceRuns:
 
     def rounded(self, sample: int) -> Observation:
         plan = self.plan
+        if not plan.bears_modes:
+            return {}
         needs_float64 = plan.precision.compute == torch.float32
         instance = plan.instance(device=self.remarks.reference_device if needs_float64 else None)
         try:

@@ -58,6 +58,7 @@ def fsdp(plan: Plan) -> Plan:
 
 def _on_ranks(plan: Plan, must_be_static: bool) -> tuple[Plan, set[frozenset[str]]]:
     """Also returns each set of weights that some call gives gradients to."""
+    plan.require_no_hooks()
     steps = max(_LEAST_STEPS, len(plan.calls))
     while len(plan.calls) < max(plan.ranks, steps):
         longer = with_call_if_accepted(plan, other_samples(plan.calls[-1].inputs))

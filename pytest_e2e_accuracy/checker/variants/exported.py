@@ -23,6 +23,7 @@ from pytest_e2e_accuracy.torch_compat import inductor, operators
 
 
 def export(plan: Plan, *, is_packaged: bool = False) -> Plan:
+    plan.require_no_hooks()
     if operators.has_forward_hooks(plan.module):
         raise NotApplicableError("hooks on the model itself would see flattened arguments")
     observation = plan.instance().run(plan.calls[0])
@@ -45,7 +46,7 @@ def _exported(
     plan: Plan, changing: list[str], is_packaged: bool, module: nn.Module, compiler: Compiler
 ) -> Callable[..., Any]:
     example = copy_inputs(plan.calls[0].inputs, plan.device, plan.precision.storage)
-    _flatten(module.eval(), example, changing)
+    _flatten(module, example, changing)
     with torch.no_grad(), plan.precision.autocasting(plan.device):
         program = torch.export.export(module, tuple(distinct_tensors(example)))
         run = _reloaded(program, plan.device, compiler) if is_packaged else program.module()

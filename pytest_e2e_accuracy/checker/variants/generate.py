@@ -23,11 +23,13 @@ _NOT_FOR_GENERATE = ("labels", "token_type_ids", "decoder_attention_mask")
 
 
 def generate(plan: Plan) -> Plan:
+    plan.require_no_hooks()
     model: Any = plan.module
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise NotApplicableError("the model does not generate text")
     plan = replace(plan, module=_Decoding(model)).with_inputs(_prompt_and_continuation)
     plan.instance().run(plan.calls[0])  # It may turn out to have no cache.
+    plan = replace(plan, min_compiled=0)  # An encoder runs eagerly. The effect covers the rest.
     return plan.compiled(entry=_compiled_steps).with_effect("generate", _effect)
 
 

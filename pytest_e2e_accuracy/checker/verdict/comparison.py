@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -71,7 +72,8 @@ def compare(
         math.isinf(evidence.compiled.tensor)
         and (eager.isfinite().cpu() > compiled.isfinite().cpu()).any()
     ):
-        return wrong("NaN or infinity")
+        relative = eager_error.tensor / size.tensor if size.tensor else None
+        return replace(wrong("NaN or infinity"), eager_error=relative)
     return criterion.first_look(evidence) or _FloatSuspect(
         evidence, target, compiled, eager, criterion
     )

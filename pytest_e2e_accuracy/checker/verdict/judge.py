@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.instance import Observation, on_host, unchanged
+from pytest_e2e_accuracy.checker.model.traits import broken_promise
 from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
 from pytest_e2e_accuracy.checker.verdict.comparison import REFERENCE_NOT_FINITE, Suspect, compare
 from pytest_e2e_accuracy.checker.verdict.criterion import BOTH_NOT_FINITE, Criterion
@@ -20,6 +22,7 @@ SAMPLES_FOR_A_NEAR_MISS = 64
 """While no key is far out, all may be due to one ReLU that few samples tip."""
 _NEAR_MISS = 2.5
 _SAMPLES_FOR_UNCHECKED = 4
+_SOUND_AT_AN_EDGE = 0.1
 _SEVERITY = {Verdict.PASS: 0, Verdict.UNCHECKED: 1, Verdict.FAIL: 2}
 
 
@@ -30,6 +33,8 @@ class Judgement:
     """Keys on which two eager runs differ."""
     computed: set[str] = field(default_factory=set)
     """All keys but the buffers that no run changes, which pass however little was checked."""
+    main_output: str | None = None
+    other_strides: list[str] = field(default_factory=list)
 
     def add(self, finding: Finding) -> None:
         """Each key keeps the worse of its calls."""
@@ -41,13 +46,13 @@ class Judgement:
 
     def status(self) -> tuple[Status, str]:
         if self.unstable:
-            return Status.EAGER_TWO_RUNS_DIFFER, f"two eager runs differ on {_some(self.unstable)}"
+            return Status.EAGER_TWO_RUNS_DIFFER, f"two eager runs differ on {some(self.unstable)}"
         if self.keys(Verdict.FAIL):
             return Status.FAIL_ACCURACY, ""
         unchecked = self.keys(Verdict.UNCHECKED)
         for cause in (REFERENCE_NOT_FINITE, BOTH_NOT_FINITE):
             if keys := [key for key in unchecked if self.findings[key].note == cause]:
-                return Status.INCONCLUSIVE, f"{cause}: {_some(keys)}"
+                return Status.INCONCLUSIVE, f"{cause}: {some(keys)}"
         if not self.computed:
             return Status.INCONCLUSIVE, "the model returns and changes nothing that can be checked"
         if 2 * len(unchecked) > len(self.computed):
@@ -56,6 +61,9 @@ class Judgement:
                 Status.INCONCLUSIVE,
                 f"{share}; {unchecked[0]}: {self.findings[unchecked[0]].note}",
             )
+        if self.main_output in unchecked:
+            note = self.findings[self.main_output].note
+            return Status.INCONCLUSIVE, f"{self.main_output} could not be checked: {note}"
         return Status.PASS, ""
 
 
@@ -65,10 +73,20 @@ def judge(
     criterion: Criterion,
     turns: Turns,
 ) -> Judgement:
-    judgement = Judgement()
+    judgement = Judgement(main_output=_main_output(compiled[0]))
     for observation, runs in zip(compiled, reference_runs, strict=True):
         turns.run(partial(_judge_call, observation, runs, criterion, judgement, turns))
     return judgement
+
+
+def _main_output(observation: Observation) -> str | None:
+    """The first that is more than a loss, a count or an index."""
+    outputs = {key: seen.value for key, seen in observation.items() if seen.kind == "output"}
+
+    def rank(key: str) -> tuple[bool, bool]:
+        return not outputs[key].is_floating_point(), outputs[key].numel() <= 1
+
+    return min(outputs, key=rank, default=None)
 
 
 def _judge_call(
@@ -79,7 +97,7 @@ def _judge_call(
     turns: Turns,
 ) -> None:
     """Adds no finding before its last run, so it can be repeated."""
-    plan = runs.plan
+    plan, edge, unstable = runs.plan, runs.plan.calls[runs.call].edge, list[str]()
     on_cpu = plan.reference_device != plan.device  # It may then take minutes.
     with plan.weights.on_card():
         if not on_cpu:
@@ -95,10 +113,20 @@ def _judge_call(
         del eager, reference
         if suspects := {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}:
             turns.begin("second_look")
-            judgement.unstable += _second_look(suspects, runs)
+            unstable = _second_look(suspects, runs)
+            judgement.unstable += [] if edge else unstable
     for outcome in outcomes.values():
         finding = outcome if isinstance(outcome, Finding) else outcome.finding()
+        if edge:
+            if unstable or not _fails_where_eager_is_sound(finding):
+                continue
+            finding = replace(finding, note="; ".join(filter(None, (edge, finding.note))))
         judgement.add(replace(finding, call=runs.call + 1))
+
+
+def _fails_where_eager_is_sound(finding: Finding) -> bool:
+    """At a boundary eager may overflow or underflow too, and then promises nothing."""
+    return finding.verdict is Verdict.FAIL and (finding.eager_error or 0) <= _SOUND_AT_AN_EDGE
 
 
 def _first_look(
@@ -129,10 +157,29 @@ def _first_look(
             continue
         if adapts_dtype and ours is not None and theirs is not None and ours.is_floating_point():
             ours = ours.to(theirs.dtype)
-        outcomes[key] = compare(key, kind, ours, theirs, exact, criterion)
+        outcomes[key] = _broken_promise(key, compiled, eager, runs, judgement) or compare(
+            key, kind, ours, theirs, exact, criterion
+        )
         if exact is None or exact.numel():
             judgement.computed.add(key)
     return outcomes
+
+
+def _broken_promise(
+    key: str, compiled: Observation, eager: Observation, runs: ReferenceRuns, judgement: Judgement
+) -> Finding | None:
+    ours, theirs = (run[key].traits if key in run else None for run in (compiled, eager))
+    # An exported program, or another device, promises only values.
+    if not (ours and theirs and runs.plan.compilation.uses_dynamo):
+        return None
+    if ours.place.shape != theirs.place.shape:
+        return None
+    if ours.layout != theirs.layout:
+        judgement.other_strides.append(key)
+    note = broken_promise(ours, theirs, runs.plan.calls[runs.call].training)
+    return (
+        Finding(key, compiled[key].kind, Verdict.FAIL, error=math.inf, note=note) if note else None
+    )
 
 
 def _second_look(suspects: Mapping[str, Suspect], runs: ReferenceRuns) -> list[str]:
@@ -183,7 +230,7 @@ def _is_final(finding: Finding, samples: int) -> bool:
     return finding.verdict is Verdict.PASS
 
 
-def _some(keys: Sequence[str]) -> str:
+def some(keys: Sequence[str]) -> str:
     distinct = list(dict.fromkeys(keys))
     more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
     return ", ".join(distinct[:3]) + more

@@ -68,6 +68,9 @@ class Settings:
     torchbench: str = _row("", "DIR", "the checkout of TorchBench for that suite")
     seed: int = _row(0, "N", "the seed of weights and inputs (default 0)", values.seed)
     tolerance: float = _row(1.0, "FACTOR", "multiplies every bound (default 1)", values.positive)
+    min_compiled: float = _row(
+        0.5, "SHARE", "of the arithmetic, from 0 to 1 (default 0.5)", values.share
+    )
 
     rules: tuple[str, ...] = _row((), "FILE", "rules that mark cases flaky, failing or skipped")
     no_default_rules: bool = _row(False, "", "drop the suite's own rules")

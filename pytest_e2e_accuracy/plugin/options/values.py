@@ -28,6 +28,16 @@ def positive(text: str) -> float:
     return value
 
 
+def share(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1:
+        raise ValueError("a share from 0 to 1, or from 0% to 100%")
+    return value
+
+
 def memory(text: str) -> int:
     """Bytes. Units are binary, as cards are sold, and a bare number is gigabytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([mg])(?:i?b)?)?", text.lower())

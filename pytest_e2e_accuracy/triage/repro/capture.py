@@ -37,6 +37,9 @@ class Capture:
                 "device": str(plan.device),
                 "dtype": str(precision.storage),
                 "training": calls[0].training,
+                "apart": [
+                    n for n, m in plan.module.named_modules() if m.training != calls[0].training
+                ],
                 "input_gradients": calls[0].input_gradients,
                 "autocast": precision.autocast and str(precision.autocast),
                 "scale": calls[0].gradient_scale,

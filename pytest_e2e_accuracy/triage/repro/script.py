@@ -44,7 +44,14 @@ def for_graph(
     return _render(conditions, source=function, model=None, names=list(names), dynamic_axes=dynamic)
 
 
-def for_model(source: str, case: Case, dtype: str, gradients: bool, conditions: Conditions) -> str:
+def for_model(
+    source: str,
+    case: Case,
+    dtype: str,
+    gradients: bool,
+    apart: Sequence[str],
+    conditions: Conditions,
+) -> str:
     """`source` defines `build()`. Without one, the case's suite builds the model."""
     lines, future = source.split("\n"), list[str]()
     for statement in reversed(ast.parse(source).body):
@@ -53,7 +60,7 @@ def for_model(source: str, case: Case, dtype: str, gradients: bool, conditions: 
         if is_future or is_main:
             del lines[statement.lineno - 1 : statement.end_lineno]
             future += [ast.unparse(statement)] * is_future
-    model = {"case": case.to_json(), "dtype": dtype, "gradients": gradients}
+    model = {"case": case.to_json(), "dtype": dtype, "gradients": gradients, "apart": apart}
     return _render(conditions, source="\n".join(lines).strip(), model=model, future=future)
 
 

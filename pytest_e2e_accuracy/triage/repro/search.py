@@ -147,7 +147,7 @@ class ReproSearch:
         gradients = model["training"] and model["input_gradients"]
         conditions = self._conditions(model["draws"])
         conditions.arguments |= model["arguments"]
-        bare = script.for_model(source, case, model["dtype"], gradients, conditions)
+        bare = script.for_model(source, case, model["dtype"], gradients, model["apart"], conditions)
         text = script.with_imports(bare, self.user_modules, folders)
         arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
         path = self._try(trying.try_model, text, arguments, "the model's source")
