@@ -16,7 +16,7 @@ from tests.checker.support import Model, check, plain
 from tests.plugin.project import GOOD, OUTPUTS, TRAINING, WRONG, Project
 from tests.variants.support import Stack, planting, sequences
 
-_DEAR = {"aot_inductor", "freezing", "max_autotune", "cpp_wrapper", "generate"}
+_DEAR = {"aot_inductor", "freezing", "max_autotune", "cpp_wrapper", "generate", "warm_cache"}
 _ON_RANKS = {name for name, row in VARIANTS.items() if row.has_ranks}
 
 
