@@ -21,7 +21,7 @@ from pytest_e2e_accuracy.checker.model.instance import Instance, call_with
 from pytest_e2e_accuracy.checker.model.other_inputs import fresh_inputs
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, Precision
 from pytest_e2e_accuracy.checker.model.shared_weights import SharedWeights
-from pytest_e2e_accuracy.checker.model.user_hooks import change_between_calls
+from pytest_e2e_accuracy.checker.model.user_hooks import PythonState, change_between_calls
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import make_rates_vanish
 from pytest_e2e_accuracy.result import Finding
 from pytest_e2e_accuracy.suites.workload import Inputs, Workload
@@ -68,7 +68,7 @@ class Plan:
     """Of eager's second forward pass; 0 where the compiled share is not to be measured."""
     min_compiled: float = 0.0
     between_calls: Callable[[Any, int], object] | None = None
-    python_state: Callable[[Any], Mapping[str, Any]] | None = None
+    python_state: PythonState | None = None
     challenges: tuple[Callable[[Instance], Finding | None], ...] = ()
     """Each gets the compiled model after its calls, and returns what it finds wrong."""
     resized_inputs: Inputs | None = None
@@ -98,8 +98,10 @@ class Plan:
             for n, inputs in enumerate(both)
         )
         resize = workload.resized_inputs if "dynamic" in parts(case.variant) else None
+        module = copy_module(_materialised(workload), CPU, precision.storage)
+        hook = workload.python_state
         return cls(
-            _in_mode(copy_module(_materialised(workload), CPU, precision.storage), case.training),
+            _in_mode(module, case.training),
             calls,
             precision,
             torch.device(case.device),
@@ -110,7 +112,7 @@ class Plan:
             ranks=case.ranks,
             min_compiled=case.min_compiled,
             between_calls=workload.between_calls,
-            python_state=workload.python_state,
+            python_state=PythonState(hook, workload.module, module) if hook else None,
         )
 
     def instance(

@@ -1,7 +1,8 @@
 """What a call promises besides its numbers, and what a pass must not hide."""
 
-from collections import deque
+from collections import UserString, deque
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -40,6 +41,25 @@ def test_outputs_share_the_memory_that_they_share_in_eager(function, change, not
     assert check(model, batch(), mode=mode, backend="aot_eager").status == "pass"
     attempt = check(model, batch(), mode=mode, backend=changing_results(change))
     assert note in attempt.failures[0].note
+
+
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y[1:]])
+def test_an_idle_dropout_may_copy(view):
+    model = Model(lambda m, x: (m.linear(x), view(m.drop(x))), drop=nn.Dropout())
+    assert check(model, batch(), backend="aot_eager").status == "pass"
+
+
+def test_slices_of_one_tensor_that_do_not_meet_stay_independent():
+    model = Model(lambda m, x, y: m.linear(x.relu_()) + m.linear(y.relu_()))
+    assert check(model, *batch().chunk(2), mode="training", backend="aot_eager").status == "pass"
+
+
+def test_attributes_that_hold_no_tensor_are_passed_over():
+    model, one, other = Model(plain), Slotted(set()), Slotted(set())
+    one.value.add(other)
+    other.value.add(one)
+    model.extras = [one, numpy.array("abc"), UserString("abc")]
+    assert check(model, batch()).status == "pass"
 
 
 def test_interleaved_parts_of_one_tensor_may_be_laid_out_apart():
@@ -159,6 +179,12 @@ def test_a_model_that_mostly_ran_eagerly_is_not_compiled():
     assert check(Model(plain), batch()).compilation["compiled_percent"] == 100
     wrong = check(Model(mostly_uncompiled), batch(), backend=corrupting(torch.neg))
     assert wrong.status == "fail_accuracy"
+
+
+def test_attention_that_ran_eagerly_counts():
+    attend = torch.compiler.disable(lambda x: F.scaled_dot_product_attention(x, x, x))
+    attempt = check(Model(lambda m, x: attend(m.linear(x))), torch.randn(1, 2, 228, 24))
+    assert attempt.compilation["compiled_percent"] == 5
 
 
 def test_a_swallowed_error_of_the_backend_is_told_even_in_a_pass():

@@ -36,6 +36,33 @@ def test_a_layer_made_between_calls_is_the_same_in_each_run(dtype):
     assert {failure.call for failure in stale.attempt.failures} == {2}
 
 
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda module, call: module.linear.reset_parameters(),
+        lambda module, call: setattr(module.linear.weight, "data", torch.randn(24, 24) / 5),
+    ],
+)
+def test_so_are_numbers_drawn_into_its_weights(hook):
+    sound = checked(plain, dtype="bfloat16", between_calls=hook)
+    assert (sound.status, sound.attempt.unchecked_keys) == ("pass", []), sound
+
+
+def test_a_global_dict_is_set_back_so_that_a_lost_assignment_shows():
+    state = {"sum": torch.zeros(24), "last": 0}
+
+    def noting(loses, model, x):
+        state["sum"] = state["sum"] + x.detach().sum(0)
+        if not (loses and torch.compiler.is_compiling()):
+            state["last"] = len(x)
+        return plain(model, x)
+
+    assert checked(lambda m, x: noting(False, m, x), python_state=lambda module: state)
+    state["last"] = 0
+    lost = checked(lambda m, x: noting(True, m, x), python_state=lambda module: state)
+    assert lost.failing_keys == ["state.last"]
+
+
 def test_state_that_the_runs_share_is_compared_by_what_each_call_adds():
     def counting(model, x):
         COUNTS["rows"] += len(x)
@@ -45,7 +72,7 @@ def test_state_that_the_runs_share_is_compared_by_what_each_call_adds():
         return lambda *args: (COUNTS.update(rows=COUNTS["rows"] + 1), graph(*args))[1]
 
     def state(module):
-        return COUNTS
+        return dict(COUNTS)
 
     assert "state.rows" in [f.key for f in checked(counting, python_state=state).findings]
     assert checked(counting, python_state=state)

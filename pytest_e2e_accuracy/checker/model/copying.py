@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, named_tensors
-from pytest_e2e_accuracy.checker.model.traits import storage_address
+from pytest_e2e_accuracy.checker.model.traits import Place, storage_address
 from pytest_e2e_accuracy.torch_compat import dynamo, precompiled
 
 T = TypeVar("T")
@@ -68,10 +68,10 @@ def attached_copies(leaves: T) -> T:
     """
     memo: Memo = {id(leaf): leaf for leaf in distinct_tensors(leaves)}
     groups: dict[object, list[Tensor]] = defaultdict(list)
-    for key, leaf in memo.items():
-        if leaf.requires_grad and leaf.layout == torch.strided:
-            address = not _overlaps(leaf) and storage_address(leaf)
-            groups[(address, leaf.dtype) if address else key].append(leaf)
+    wanted = [leaf for leaf in memo.values() if leaf.requires_grad and leaf.layout == torch.strided]
+    for leaf in wanted:
+        is_shared = any(_meet(leaf, other) for other in wanted if other is not leaf)
+        groups[(storage_address(leaf), leaf.dtype) if is_shared else id(leaf)].append(leaf)
     for first, *others in groups.values():
         if not others:
             memo[id(first)] = convert(first, first.device, None).copy_(first)
@@ -93,6 +93,12 @@ def with_values(change: Callable[[Tensor], Tensor], inputs: T) -> T:
         if (address := storage_address(tensor)) and addresses[address] > 1:
             memo[id(tensor)] = tensor if _overlaps(tensor) else tensor.copy_(memo[id(tensor)])
     return copy.deepcopy(twins, memo)
+
+
+def _meet(one: Tensor, other: Tensor) -> bool:
+    if not 0 < storage_address(one) == storage_address(other):
+        return False
+    return not (_overlaps(one) or _overlaps(other)) and Place.of(one).overlaps(Place.of(other))
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from pytest_e2e_accuracy.checker.model.tensors import (
     named_values,
 )
 from pytest_e2e_accuracy.checker.model.traits import Traits, traits_of
-from pytest_e2e_accuracy.checker.model.user_hooks import changes, read_state
+from pytest_e2e_accuracy.checker.model.user_hooks import PythonState, changes
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.suites.workload import Inputs
 from pytest_e2e_accuracy.torch_compat import precompiled
@@ -49,7 +49,7 @@ class Instance:
     forward: Callable[..., Any] | None = None
     """Stands in for `module`, as its compiled form does."""
     between_calls: Callable[..., None] | None = None
-    python_state: Callable[[Any], Mapping[str, Any]] | None = None
+    python_state: PythonState | None = None
     closed: list[str] = field(default_factory=list, init=False)
     """The places in the last result that could not be looked into."""
     _initial_fingerprints: dict[str, int] | None = field(default=None, init=False)
@@ -68,6 +68,8 @@ class Instance:
     ) -> Observation:
         """The result's tensors are the live ones: copy them before the next call."""
         self._calls_made += 1
+        if self.python_state and self._calls_made == 1:
+            self.python_state.set_back()
         if self.between_calls and self._calls_made > 1:
             seed_everything(call.seed)
             self.between_calls(self.module, self._calls_made, self.precision.storage, self.device)
@@ -102,7 +104,7 @@ class Instance:
         return observation
 
     def _state(self) -> dict[str, Tensor]:
-        return read_state(self.python_state, self.module) if self.python_state else {}
+        return self.python_state.read(self.module) if self.python_state else {}
 
     def _observables(
         self, call: Call, outputs: Mapping[str, Tensor], leaves: Inputs, inputs: Inputs

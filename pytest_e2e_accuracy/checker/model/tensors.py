@@ -8,7 +8,9 @@ import enum
 import functools
 import inspect
 import types
+from collections import UserString
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
+from itertools import chain
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -22,7 +24,7 @@ T = TypeVar("T")
 _LARGE = 2**18
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN = (
-    *(Tensor, Number, str, bytes, bytearray, range, slice, types.NoneType),
+    *(Tensor, Number, str, UserString, bytes, bytearray, range, slice, types.NoneType),
     *(type, enum.Enum, types.ModuleType, torch.dtype, torch.device, torch.layout),
 )
 _CLOSED = (nn.Module, types.FunctionType, types.MethodType, functools.partial, Iterator)
@@ -51,6 +53,10 @@ def closed_places(value: object, name: str = "") -> Iterator[str]:
 def _walk(value: object, name: str, ancestors: tuple[int, ...]) -> Iterator[tuple[str, object]]:
     if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
         yield name, torch.from_numpy(numpy.array(value))
+    elif isinstance(value, Set):  # The order of tensors in one differs from run to run.
+        inside = (_walk(each, "", (*ancestors, id(value))) for each in value)
+        if id(value) not in ancestors and any(isinstance(v, Tensor) for _, v in chain(*inside)):
+            yield name, value
     elif (children := _children(value)) is None:
         yield name, value
     elif id(value) not in ancestors:
@@ -65,10 +71,10 @@ def _children(value: Any) -> list[tuple[object, object]] | None:
         return None
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, Sequence | ValuesView | numpy.ndarray):
+    if isinstance(value, Sequence | ValuesView):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if isinstance(value, Set):  # The order of tensors in one differs from run to run.
-        return None if any(distinct_tensors(each) for each in value) else []
+    if isinstance(value, numpy.ndarray):
+        return list(enumerate(value.flat)) if value.dtype == object else []
     if isinstance(value, _CLOSED):
         return None
     if dataclasses.is_dataclass(value):

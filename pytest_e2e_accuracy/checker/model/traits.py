@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pytest_e2e_accuracy.attribution import runs_their_code
 
 
 class Place(NamedTuple):
@@ -88,14 +91,27 @@ def storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if has_memory else 0
 
 
-def broken_promise(compiled: Traits, eager: Traits, training: bool) -> str:
-    """Empty if there is none."""
+def broken_promise(
+    compiled: Traits, eager: Traits, training: bool, sure_aliases: Callable[[], set[str]]
+) -> str:
+    """Empty if there is none. `sure_aliases` are those that eager has without idle dropouts."""
     # Without gradients, eager's view of a weight says that it has one, which nobody relies on.
     if compiled.requires_grad != eager.requires_grad and (training or compiled.requires_grad):
         return f"requires_grad is {compiled.requires_grad}, and {eager.requires_grad} in eager"
     ours, theirs = compiled.aliases, eager.aliases
     if extra := sorted(ours - theirs):
         return f"shares memory with {extra[0]}, and does not in eager"
-    if lost := sorted(theirs - ours):
+    if theirs - ours and (lost := sorted((theirs - ours) & sure_aliases())):
         return f"does not share memory with {lost[0]}, and does in eager"
     return ""
+
+
+class DropoutThatCopies(TorchFunctionMode):
+    """Eager's idle dropout returns its input, and a compiler's a copy. Either is right."""
+
+    @runs_their_code
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        is_in_place = name.endswith("_") or (kwargs or {}).get("inplace")
+        is_idle = "dropout" in name and args and result is args[0]
+        return result.clone() if is_idle and not is_in_place else result

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.torch_compat import operators
+
+Hook = Callable[[Any], Mapping[str, Any]]
 
 
 @runs_their_code
@@ -22,37 +25,62 @@ def change_between_calls(
     dtype: torch.dtype,
     device: torch.device,
 ) -> None:
-    """Layers that it makes get the same values in each run, and then that run's dtype."""
-    known, default = {id(t): t for t in _weights(module)}, torch.get_default_dtype()
+    """It sees the weights in the case's dtype in every run, so that it draws the same numbers."""
+
+    def cast(tensors: Iterable[Tensor], to: torch.dtype) -> None:
+        for tensor in tensors:
+            data = tensor.data.to(narrow).to(to) if tensor.is_floating_point() else tensor.data
+            tensor.data = data.to(device)
+
+    buffers, default = (
+        {id(buffer): buffer for buffer in module.buffers()},
+        torch.get_default_dtype(),
+    )
     torch.set_default_dtype(torch.float32)
     try:
         with operators.unobserved(), torch.no_grad():
+            cast(module.parameters(), narrow)
             hook(module, number)
-            for new in (tensor for tensor in _weights(module) if id(tensor) not in known):
-                data = new.to(narrow).to(dtype) if new.is_floating_point() else new
-                new.data = data.to(device)
+            cast((tensor for tensor in _weights(module) if id(tensor) not in buffers), dtype)
     finally:
         torch.set_default_dtype(default)
 
 
+class PythonState:
+    def __init__(self, hook: Hook, module: nn.Module, twin: nn.Module) -> None:
+        """A dict that a model and its copy have in common is set back before each run."""
+        self._hook, state = hook, _ask(hook, module)
+        is_shared = state is _ask(hook, twin) and isinstance(state, dict)
+        self._shared = (state, copy.deepcopy(state)) if is_shared else ({}, {})
+
+    def set_back(self) -> None:
+        state, initial = self._shared
+        state.clear()
+        state.update(copy.deepcopy(initial))
+
+    def read(self, module: nn.Module) -> dict[str, Tensor]:
+        return {f"state.{name}": _wide(value) for name, value in _ask(self._hook, module).items()}
+
+
 @runs_their_code
-def read_state(hook: Callable[[Any], Mapping[str, Any]], module: nn.Module) -> dict[str, Tensor]:
+def _ask(hook: Hook, module: nn.Module) -> Any:
     if not isinstance(state := hook(module), Mapping):
         raise InputError(f"python_state must return a dict, not {type(state).__name__}")
     for name, value in state.items():
         if not isinstance(value, Tensor | int | float):
             kind = type(value).__name__
             raise InputError(f"python_state gives a {kind} for {name!r}: give a number or a tensor")
-    return {
-        f"state.{name}": value.detach().clone()
-        if isinstance(value, Tensor)
-        else torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        for name, value in state.items()
-    }
+    return state
+
+
+def _wide(value: Tensor | float) -> Tensor:
+    """A global's dtype depends on which run touched it last."""
+    is_float = value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, float)
+    return torch.as_tensor(value, dtype=torch.float64 if is_float else None).detach().clone()
 
 
 def changes(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Runs may share the state, as they do a global, so only what a call adds is its own."""
+    """State may outlast a run, so only what a call adds is its own."""
     added = dict(after)
     for key, new in after.items():
         if (old := before.get(key)) is not None and old.shape == new.shape:

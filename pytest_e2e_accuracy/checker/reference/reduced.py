@@ -46,6 +46,10 @@ class _ReducedRuns(ReferenceRuns):
     def initial(self) -> dict[str, Tensor]:
         return by_rank([rank.initial for rank in self.ranks])
 
+    @cached_property
+    def sure_aliases(self) -> dict[str, set[str]]:
+        return by_rank([rank.sure_aliases for rank in self.ranks])
+
     def float64(self) -> Observation:
         return self._reduced(lambda rank: rank.float64())
 

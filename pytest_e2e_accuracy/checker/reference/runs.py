@@ -17,6 +17,7 @@ from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
 from pytest_e2e_accuracy.checker.model.precision import FLOAT64
 from pytest_e2e_accuracy.checker.model.tensors import is_large, named_tensors
+from pytest_e2e_accuracy.checker.model.traits import DropoutThatCopies
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.replaying import replay
 from pytest_e2e_accuracy.checker.randomness.tape import ReplayError, Tape
@@ -65,7 +66,8 @@ class ReferenceRuns:
         devices = list(dict.fromkeys((remarks.reference_device, CPU)))
         # A model may change its weights, and so need real ones. Some devices lack single float64
         # operators. Some models reinterpret float32 bits.
-        ways = [(devices[0], True, True)] if any(map(is_large, plan.module.parameters())) else []
+        may_be_lean = any(map(is_large, plan.module.parameters())) and not plan.between_calls
+        ways = [(devices[0], True, True)] * may_be_lean
         ways += [(device, widen, False) for widen in (True, False) for device in devices]
         for device, widen, lean in ways:
             if widen and not plan.bears_modes:
@@ -87,6 +89,11 @@ class ReferenceRuns:
 
     def eager(self) -> Observation:
         return self._observe("eager", self.plan.instance())
+
+    @cached_property
+    def sure_aliases(self) -> dict[str, set[str]]:
+        observation = self._observe("", self.plan.instance(), DropoutThatCopies())
+        return {key: seen.traits.aliases for key, seen in observation.items() if seen.traits}
 
     def rounded(self, sample: int) -> Observation:
         plan = self.plan

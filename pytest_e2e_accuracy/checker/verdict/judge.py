@@ -176,7 +176,8 @@ def _broken_promise(
         return None
     if ours.layout != theirs.layout:
         judgement.other_strides.append(key)
-    note = broken_promise(ours, theirs, runs.plan.calls[runs.call].training)
+    training = runs.plan.calls[runs.call].training
+    note = broken_promise(ours, theirs, training, lambda: runs.sure_aliases.get(key, set()))
     return (
         Finding(key, compiled[key].kind, Verdict.FAIL, error=math.inf, note=note) if note else None
     )
