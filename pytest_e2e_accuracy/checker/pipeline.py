@@ -54,9 +54,9 @@ def carry_out(
             judgement.add(finding)
         progress.keep_for_inspection(compiled, runs, judgement)
     attempt = Attempt(*judgement.status(), tuple(judgement.findings.values()))
+    progress.notes += reservations.notes_on(compiled, judgement)
     attempt = _with_effects(attempt, compiled, progress)
     attempt = _lacking(attempt, lack, progress) if lack else attempt
-    progress.notes += reservations.notes_on(compiled, judgement)
     if attempt.status is not Status.PASS or plan.follow_up is None:
         return attempt
     with progress.phase("eager"):

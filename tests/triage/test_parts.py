@@ -152,7 +152,9 @@ def test_a_users_file_and_names_cannot_break_out_of_the_script():
         {"options": {odd: odd}},
     )
     text = script.with_imports(
-        script.for_model(source, Case(odd, odd), "torch.float32", True, conditions), [], [odd]
+        script.for_model(source, Case(odd, odd), "torch.float32", True, [odd], conditions),
+        [],
+        [odd],
     )
     code = compile(text, "repro.py", "exec")
     assert "build" in code.co_names

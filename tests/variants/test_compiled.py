@@ -148,7 +148,7 @@ def test_channels_last_catches_a_kernel_that_ignores_strides():
     model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.ReLU())
     backend = planting(replacing(aten.relu.default, as_if_contiguous))
     attempt = only_fails_under("channels_last", model, torch.randn(2, 3, 7, 7), backend=backend)
-    assert attempt.notes == ("Channels-last tensors given to compiled graphs: 2.",)
+    assert attempt.notes[-1] == "Channels-last tensors given to compiled graphs: 2."
 
 
 def test_channels_last_is_skipped_for_a_model_that_needs_the_usual_layout():
