@@ -12,7 +12,7 @@ from pytest_e2e_accuracy.case import MODES, Case
 NO_VARIANT = "none"
 """How options and rules spell plain `torch.compile`, whose `Case.variant` is empty."""
 NO_BACKEND = "none"
-REACHES = ("variant", "stage", "module", "kernel")
+REACHES = ("variant", "stage", "repro", "module", "kernel")
 
 Condition = Callable[[Case], str | None]
 """Returns what a case lacks, as the end of a sentence that begins with the variant's name."""
@@ -43,7 +43,7 @@ class Variant:
     mode: str = ""
     """The only one that it applies to."""
     conditions: tuple[Condition, ...] = ()
-    triage: Literal["kernel", "module", "stage", "variant"] = "kernel"
+    triage: Literal["kernel", "module", "repro", "stage", "variant"] = "kernel"
     """How far triage can narrow down a failure that only this variant shows."""
     extends: str = ""
     """A simpler variant, which triage tries first."""
@@ -88,7 +88,7 @@ VARIANTS = {
     "checkpointing": Variant("checkpointing:checkpointing", "training", wrong_backends=("eager",)),
     "edges": Variant("edges:edges"),
     # The second process holds a context, and the first may still hold results.
-    "warm_cache": Variant("warm_cache:warm_cache", "", (_inductor,), "stage", weights=1.5),
+    "warm_cache": Variant("warm_cache:warm_cache", "", (_inductor,), "repro", weights=1.5),
 }
 _ONE_NAME = "|".join(sorted(VARIANTS, key=len, reverse=True))
 NAME_PATTERN = rf"(?:{_ONE_NAME})(?:\+(?:{_ONE_NAME}))*"

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 # Our `addopts` do not reach the pytest runs that tests start, and those must not be shuffled.
@@ -9,6 +11,12 @@ def _nested_runs_keep_their_order():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(*NESTED_OPTIONS)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nested_runs_hear_ctrl_c():
+    """A shell's background job ignores the signal, and so would every process that it starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

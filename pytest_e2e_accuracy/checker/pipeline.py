@@ -14,7 +14,7 @@ from pytest_e2e_accuracy.checker.model.stray_weights import with_own_weights
 from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan, Transform
 from pytest_e2e_accuracy.checker.progress import Progress
 from pytest_e2e_accuracy.checker.reference.reduced import reference_runs
-from pytest_e2e_accuracy.checker.variants.inductor_modes import with_call_to_replay
+from pytest_e2e_accuracy.checker.variants.inductor_modes import within_their_contracts
 from pytest_e2e_accuracy.checker.verdict import reservations
 from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
 from pytest_e2e_accuracy.checker.verdict.judge import judge
@@ -29,7 +29,7 @@ def with_variants(plan: Plan, variant: str) -> Plan:
         return [partial(_apply, name) for name in parts(variant) if VARIANTS[name].acts_on == what]
 
     transforms = [with_own_weights, *acting_on("model"), fitted_to_eager, *acting_on("compiler")]
-    for transform in (*transforms, with_call_to_replay, *acting_on("caller")):
+    for transform in (*transforms, *acting_on("caller"), within_their_contracts):
         plan = transform(plan)
     if plan.compilation.arguments and not plan.compilation.uses_dynamo:
         return plan.with_notes(f"The arguments of torch.compile do not apply to {variant}.")
@@ -50,7 +50,8 @@ def carry_out(
         criterion = Criterion(plan.precision.unit, plan.tolerance)
         turns = Turns() if plan.eager_on_cpu else progress.turns
         judgement = judge(compiled.observations, runs, criterion, turns)
-        for finding in (*compiled.faults, *reservations.repeated_draws(compiled)):
+        overwritten = reservations.overwritten_later(compiled, progress.turns)
+        for finding in (*compiled.faults, *reservations.repeated_draws(compiled), *overwritten):
             judgement.add(finding)
         progress.keep_for_inspection(compiled, runs, judgement)
     attempt = Attempt(*judgement.status(), tuple(judgement.findings.values()))

@@ -18,10 +18,11 @@ from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.copying import copy_inputs, copy_module
 from pytest_e2e_accuracy.checker.model.instance import Instance, call_with
-from pytest_e2e_accuracy.checker.model.other_inputs import fresh_inputs
+from pytest_e2e_accuracy.checker.model.other_inputs import all_fresh_inputs
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, Precision
 from pytest_e2e_accuracy.checker.model.shared_weights import SharedWeights
 from pytest_e2e_accuracy.checker.model.user_hooks import PythonState, change_between_calls
+from pytest_e2e_accuracy.checker.model.weight_steps import take_steps
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import make_rates_vanish
 from pytest_e2e_accuracy.result import Finding
 from pytest_e2e_accuracy.suites.workload import Inputs, Workload
@@ -43,6 +44,17 @@ class NoEffectError(Exception):
     """The variant should have changed the run, and did not. The case cannot pass."""
 
 
+@dataclass(frozen=True)
+class Challenge:
+    """A call that eager refuses, for the compiled model after all others."""
+
+    key: str
+    call: Call
+    judge: Callable[[Challenge, Instance], Finding | None]
+    overwritten: str = ""
+    """The input that is changed before backward."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """It may be sent to other processes, so its functions are named ones, or partials of them."""
@@ -56,6 +68,10 @@ class Plan:
     compilation: Compilation = field(default_factory=Compilation)
     tolerance: float = 1.0
     eager_on_cpu: bool = False
+    has_given_inputs: bool = False
+    """The second call's come from the suite, and are not derived from the first's."""
+    accumulates: bool = False
+    """In the compiled run, the third call adds its gradients to the second's."""
     keeps_state: bool = True
     """Whether a call depends on the earlier ones, which must then run before it."""
     random_operators: frozenset[str] = frozenset()
@@ -69,8 +85,7 @@ class Plan:
     min_compiled: float = 0.0
     between_calls: Callable[[Any, int], object] | None = None
     python_state: PythonState | None = None
-    challenges: tuple[Callable[[Instance], Finding | None], ...] = ()
-    """Each gets the compiled model after its calls, and returns what it finds wrong."""
+    challenges: tuple[Challenge, ...] = ()
     resized_inputs: Inputs | None = None
     """The suite's own, in another batch size and length."""
     ranks: int = 1
@@ -91,11 +106,17 @@ class Plan:
         compilation: Compilation,
         reference_device: torch.device,
     ) -> Plan:
-        precision, second = PRECISIONS[case.dtype], workload.second_inputs
-        both = workload.inputs, fresh_inputs(workload.inputs) if second is None else second
+        precision, device = PRECISIONS[case.dtype], torch.device(case.device)
+        first, second = workload.inputs, workload.second_inputs
+        if second is None:
+            second = all_fresh_inputs(first, survives_refusal=device == CPU)
+            third = all_fresh_inputs(second, survives_refusal=device == CPU)
+        else:
+            third = first
+        rounded = (copy_inputs(inputs, CPU, precision.storage) for inputs in (first, second, third))
         calls = tuple(
-            Call(copy_inputs(inputs, CPU, precision.storage), case.training, case.seed * 1000 + n)
-            for n, inputs in enumerate(both)
+            Call(inputs, case.training, case.seed * 1000 + n, step=n)
+            for n, inputs in enumerate(rounded)
         )
         resize = workload.resized_inputs if "dynamic" in parts(case.variant) else None
         module = copy_module(_materialised(workload), CPU, precision.storage)
@@ -104,10 +125,12 @@ class Plan:
             _in_mode(module, case.training),
             calls,
             precision,
-            torch.device(case.device),
+            device,
             reference_device,
             compilation,
             case.tolerance,
+            has_given_inputs=workload.second_inputs is not None,
+            accumulates=case.training,
             resized_inputs=resize() if resize else None,
             ranks=case.ranks,
             min_compiled=case.min_compiled,
@@ -121,20 +144,33 @@ class Plan:
         device: torch.device | None = None,
         given: Mapping[int, Tensor] | None = None,
         is_parked: bool = False,
+        step: int = 0,
     ) -> Instance:
-        """`given` has the large weights, where they are not to be copied."""
+        """`given` has the large weights after `step` changes, where they are not to be copied."""
         precision, device = precision or self.precision, device or self.device
         if given is None and (precision, device) == (self.precision, self.device):
-            given = self.weights.narrow(self.module, device)
+            given = self.weights.narrow(self.module, device, step)
         module = copy_module(self.module, device, precision.storage, given)
+        hook, narrow = self.between_calls, self.precision.storage
+        pairs = zip(self.module.parameters(), module.parameters(), strict=True)
+        copied = (weight for original, weight in pairs if id(original) not in (given or ()))
+        take_steps((*copied, *module.buffers()), range(step), narrow)
         if not self.live_dropout:
             make_rates_vanish(module)
-        hook, narrow = self.between_calls, self.precision.storage
         between = partial(change_between_calls, hook, narrow) if hook else None
-        instance = Instance(module, device, precision, None, between, self.python_state)
+        instance = Instance(
+            module, device, precision, narrow, step, None, between, self.python_state
+        )
         if not is_parked:
             instance.note_weights()
         return instance
+
+    def first_step(self, call: int) -> int:
+        """That of the weights which a run of this call, counted from 0, starts from."""
+        return 0 if self.keeps_state else self.calls[call].step
+
+    def accumulates_in(self, call: int) -> bool:
+        return self.accumulates and call == 2
 
     def require_no_hooks(self) -> None:
         if self.between_calls or self.python_state:

@@ -222,14 +222,17 @@ def _call_name(call: int) -> str:
 def _later_call_remark(case: Case, attempt: Attempt) -> str:
     call = min(finding.call for finding in attempt.failures)
     if call == 2:
-        seen = "The first call was right and the second, on fresh inputs, was not"
+        seen = "The first call was right and the second, on fresh inputs and weights, was not"
     else:
         seen = f"The first {call - 1} calls were right and call {call} was not"
-    if "edges" in parts(case.variant) and call > 2:
+    if "edges" in parts(case.variant) and call > 3:
         return f"{seen}: each key says what was unusual about its inputs."
-    suspect = (
-        "a size that was compiled in as a constant, " if "dynamic" in parts(case.variant) else ""
-    )
+    if "dynamic" in parts(case.variant) and call > 3:
+        suspect = "a size that was compiled in as a constant, "
+    elif call == 3 and all(finding.kind == "gradient" for finding in attempt.failures):
+        suspect = "gradients that do not accumulate, "
+    else:
+        suspect = ""
     return f"{seen}: look for {suspect}state left from an earlier call, or a race."
 
 

@@ -90,9 +90,13 @@ def set_compile_threads(count: int) -> None:
     torch._inductor.config.compile_threads = count
 
 
+def inductor_has_on(key: str) -> bool:
+    return bool(getattr(private(INDUCTOR), key, False))
+
+
 def needs_only_shapes(backend: object) -> bool:
     """Whether it compiles without reading a weight, keeping its address or timing large tensors."""
-    uses_the_card = any(getattr(private(INDUCTOR), key, False) for key in _USE_THE_CARD)
+    uses_the_card = any(map(inductor_has_on, _USE_THE_CARD))
     return backend in ("inductor", "aot_eager", "eager") and not uses_the_card
 
 

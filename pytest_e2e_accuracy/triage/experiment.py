@@ -66,7 +66,9 @@ def run_experiment(
     kept = (each for each in original.options if backend == original.backend or is_setting(each))
     variant = original.variant if changes.variant is None else changes.variant
     changed = replace(original, variant=variant, backend=backend, options=(*kept, *changes.options))
-    watcher = partial(_watching, changes, journal, call, reach(variant) in ("kernel", "module"))
+    watcher = partial(
+        _watching, changes, journal, call, reach(variant) in ("kernel", "module", "repro")
+    )
     # A trial may well switch a variant off, or leave most of the model uncompiled.
     given = Given(
         transform=lambda plan: replace(plan, effects=(), min_compiled=0).with_watcher(watcher)

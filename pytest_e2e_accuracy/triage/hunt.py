@@ -29,6 +29,7 @@ from pytest_e2e_accuracy.variants import reach, simpler
 _NO_COMPILER = "The compiler is not involved: the model fails in eager mode."
 _LIMIT_OF_REACH = {
     "module": "looks for no kernel",
+    "repro": "looks for no kernel or module",
     "stage": "looks only for the stage and a setting",
     "variant": "cannot narrow a failure down",
 }
@@ -81,8 +82,9 @@ class _Hunt:
         # setting can take any time, so it gets what is left.
         if depth == "kernel":
             self._step("The kernel", self._find_kernel, 0.6)
-        if depth != "stage":
+        if depth in ("kernel", "module"):
             self._step("The module", self._find_module, 0.6)
+        if depth != "stage":
             self._step("A repro", self._find_repro, 0.85)
             self._step("The kernel's repro", self._confirm_kernel, 1)
         self._step("A setting", self._find_setting, 1)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.triage.experiment import Trial
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.lab import Effect, Experiment, Lab, OutOfTimeError
 from pytest_e2e_accuracy.triage.symptoms import stopped_rank
-from pytest_e2e_accuracy.variants import rows
+from pytest_e2e_accuracy.variants import obstacle, rows
 
 _RUNS_FOR_ALWAYS = 3
 _MOST_RUNS = 10
@@ -59,6 +59,8 @@ def find_stage(lab: Lab, survey: Experiment) -> Stage:
     for backend in (backend for backend in ladder if backend not in wrong):
         if backend == own:
             break
+        if obstacle(replace(lab.case, backend=backend)):  # As for a mode of Inductor.
+            continue
         effect = lab.test(Trial(backend=backend)).effect
         if effect is Effect.UNKNOWN:
             return Stage(None, own)

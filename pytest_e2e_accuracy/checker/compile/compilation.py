@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from pytest_e2e_accuracy.checker.compile.backends import Backend
@@ -60,5 +61,16 @@ class Compilation:
 
     @property
     def uses_cuda_graphs(self) -> bool:
+        return self._is_on("triton.cudagraphs")
+
+    @property
+    def freezes_weights(self) -> bool:
+        return self._is_on("freezing")
+
+    def reuses_memory(self, device: torch.device) -> bool:
+        """By its own contract, a CUDA graph writes each call's results over the last one's."""
+        return device.type != "cpu" and (self.uses_cuda_graphs or self.backend == "cudagraphs")
+
+    def _is_on(self, key: str) -> bool:
         settings = {**self.variant_settings, **self.settings}
-        return bool(settings.get(configs.of_inductor("triton.cudagraphs")))
+        return bool(settings.get(configs.of_inductor(key), configs.inductor_has_on(key)))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ class CompiledRun:
     """Dynamo's own reasons for what it left uncompiled, the gravest first."""
     faults: tuple[Finding, ...] = ()
     """What the plan's challenges found."""
+    overwritten: Mapping[str, int] = field(default_factory=dict)
+    """The outputs and inputs that changed after their call, with its number."""
     ranks: tuple[CompiledRun, ...] = ()
     """Each rank's own run. The fields above are then the first's, but for the observations."""
 

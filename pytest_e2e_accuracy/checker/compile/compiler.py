@@ -19,6 +19,7 @@ from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
 from pytest_e2e_accuracy.checker.compile.parking import Parking
 from pytest_e2e_accuracy.checker.compile.watched_backend import WatchedBackend
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
+from pytest_e2e_accuracy.checker.model.held import Held
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, on_host
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors
 from pytest_e2e_accuracy.checker.plan import Plan
@@ -153,6 +154,8 @@ class Compiler:
         backend.live_dropout, self.tally = plan.live_dropout, Tally()
         first_of_shape: dict[tuple[torch.Size, ...], Recorder] = {}
         with inductor.watch_generated_code(backend.save_code), self._instance(plan) as instance:
+            held = Held()
+            instance.held = None if self._compilation.reuses_memory(plan.device) else held
             for number, call in enumerate(plan.calls):
                 backend.recorder, backend.graphs_run = Recorder(pins_draws), set()
                 self.tally.by_call += Tally().by_call if number else []
@@ -168,10 +171,13 @@ class Compiler:
                 if backend.parking:
                     watching = backend.parking.around_forward(watching)
                 with _naming(call.edge):
-                    observations.append(on_host(instance.run(call, watching)))
+                    run = partial(instance.run, accumulates=plan.accumulates_in(number))
+                    observations.append(on_host(run(call, watching)))
+                held.remember({key: seen.value for key, seen in observations[-1].items()})
                 graphs.append(backend.graphs_run)
+            overwritten, instance.held = held.overwritten(), None
             backend.recorder, backend.graphs_run = Recorder(), set()
-            faults = tuple(filter(None, (challenge(instance) for challenge in plan.challenges)))
+            faults = tuple(filter(None, (each.judge(each, instance) for each in plan.challenges)))
         self.tally.by_call[0].update(self.while_compiling)
         counts = {"graphs": len(set().union(*graphs)), **dynamo.compilation_counts()}
         counts = {name: count + self.tally.total(name) for name, count in counts.items()}
@@ -181,7 +187,10 @@ class Compiler:
         attention = set().union(*(recorder.attention_kernels for recorder in recorders))
         code = list(backend.code)
         compiled = CompiledRun(plan, observations, [], counts, graphs, code, self.tally, attention)
-        return replace(compiled, refusals=dynamo.refusals(), faults=faults), recorders
+        refusals = dynamo.refusals()
+        return replace(
+            compiled, refusals=refusals, faults=faults, overwritten=overwritten
+        ), recorders
 
     @contextmanager
     def _instance(self, plan: Plan) -> Iterator[Instance]:

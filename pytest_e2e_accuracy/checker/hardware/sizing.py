@@ -97,12 +97,13 @@ def estimate(
     wide_step += 8 * largest * (2 if case.training else 1)
     results = gradients + saved // 8
     wide_results = 8 * (parameters * case.training + activations // 8)
-    # The weights, and both calls' results.
-    kept_on_host = weights + 2 * results
+    # The weights, and each call's results.
+    kept_on_host = weights + 3 * results
     on_card = {
         "build": 4 * (parameters + 2 * largest),
         "eager": weights + step,
-        "compiled": weights + step,
+        # Earlier outputs are held, and the third call finds the second's gradients.
+        "compiled": weights + step + gradients + saved // 4,
         "replay": weights + step,
         "reference": weights + wide_step,
         "comparison": step,

@@ -21,6 +21,8 @@ class Call:
     seed: int
     input_gradients: bool = True
     gradient_scale: float = 1.0
+    step: int = 0
+    """How often the weights and buffers have been changed before it."""
     edge: str = ""
     """What is unusual about its inputs. Such a call can only fail a key, and never excuse one."""
     _drawn: dict[tuple[int, torch.Size], Tensor] = field(default_factory=dict, repr=False)

@@ -15,15 +15,19 @@ from torch import Tensor, nn
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.copying import attached_copies, copy_inputs
+from pytest_e2e_accuracy.checker.model.held import Held
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.checker.model.tensors import (
     closed_places,
+    dense,
     fingerprints,
     named_tensors,
     named_values,
+    unchanged,
 )
 from pytest_e2e_accuracy.checker.model.traits import Traits, traits_of
 from pytest_e2e_accuracy.checker.model.user_hooks import PythonState, changes
+from pytest_e2e_accuracy.checker.model.weight_steps import take_steps
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.suites.workload import Inputs
 from pytest_e2e_accuracy.torch_compat import precompiled
@@ -46,35 +50,45 @@ class Instance:
     module: nn.Module
     device: torch.device
     precision: Precision
+    narrow: torch.dtype
+    """The dtype of the case's weights, which a float64 run has only widened."""
+    step: int = 0
+    """How often the weights have been changed."""
     forward: Callable[..., Any] | None = None
     """Stands in for `module`, as its compiled form does."""
     between_calls: Callable[..., None] | None = None
     python_state: PythonState | None = None
     closed: list[str] = field(default_factory=list, init=False)
     """The places in the last result that could not be looked into."""
-    _initial_fingerprints: dict[str, int] | None = field(default=None, init=False)
+    held: Held | None = field(default=None, init=False)
+    """Gets each call's outputs and inputs."""
+    _initial_fingerprints: dict[str, int | None] | None = field(default=None, init=False)
     _calls_made: int = field(default=0, init=False)
 
     def note_weights(self) -> None:
         """Call this once they are in place. Those that then change become keys."""
         if self._initial_fingerprints is None:
-            self._initial_fingerprints = _fingerprints(self.module)
+            self._initial_fingerprints = {**_fingerprints(self.module)}
 
     def run(
         self,
         call: Call,
         around_forward: AbstractContextManager[Any] | None = None,
         before_backward: Callable[[Inputs], None] = lambda inputs: None,
+        accumulates: bool = False,
     ) -> Observation:
         """The result's tensors are the live ones: copy them before the next call."""
         self._calls_made += 1
         if self.python_state and self._calls_made == 1:
             self.python_state.set_back()
+        if call.step > self.step:
+            self._step_to(call.step)
         if self.between_calls and self._calls_made > 1:
             seed_everything(call.seed)
             self.between_calls(self.module, self._calls_made, self.precision.storage, self.device)
         state_before = self._state()
-        self.module.zero_grad(set_to_none=True)
+        if not accumulates:
+            self.module.zero_grad(set_to_none=True)
         _cut_history(self.module)
         leaves = copy_inputs(call.inputs, self.device, self.precision.storage)
         for _, leaf in named_tensors(leaves) if call.training and call.input_gradients else ():
@@ -95,13 +109,24 @@ class Instance:
         self.closed = list(closed_places(returned, _prefix(returned)))
         state = (*self.module.named_parameters(), *self.module.named_buffers())
         traits = traits_of(outputs, (*named_tensors(inputs, "input"), *state))
+        if self.held:
+            self.held.take({**dict(named_tensors(inputs, "input")), **outputs})
         observation: Observation = {}
         for key, kind, tensor in self._observables(call, outputs, leaves, inputs):
             unique = f"{kind}:{key}" if key in observation else key
-            observation[unique] = Observed(kind, _dense(tensor.detach()), traits.get(unique))
+            observation[unique] = Observed(kind, dense(tensor.detach()), traits.get(unique))
         for key, change in changes(state_before, self._state()).items():
             observation[key] = Observed("state", change)
         return observation
+
+    def _step_to(self, step: int) -> None:
+        """A weight that the model itself has changed stays a key."""
+        module, initial = self.module, self._initial_fingerprints or {}
+        intact = {k for k, value in _fingerprints(module).items() if initial.get(k) == value}
+        take_steps((*module.parameters(), *module.buffers()), range(self.step, step), self.narrow)
+        now = _fingerprints(module)
+        self._initial_fingerprints = {k: now[k] if k in intact else None for k in now}
+        self.step = step
 
     def _state(self) -> dict[str, Tensor]:
         return self.python_state.read(self.module) if self.python_state else {}
@@ -134,21 +159,13 @@ def on_host(observation: Observation) -> Observation:
 
 def _fingerprints(module: nn.Module) -> dict[str, int]:
     weights = module.named_parameters()
-    return fingerprints({k: _dense(w.detach()) for k, w in weights if not isinstance(w, Widened)})
+    return fingerprints({k: dense(w.detach()) for k, w in weights if not isinstance(w, Widened)})
 
 
 def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
-
-
-def unchanged(tensor: Tensor, original: Tensor) -> bool:
-    now, before = _dense(tensor.detach()), _dense(original.detach().to(tensor.device))
-    before = before.to(now.dtype)
-    if now.shape != before.shape:
-        return False
-    return torch.equal(now, before) or bool(((now == before) | now.isnan() & before.isnan()).all())
 
 
 def _cut_history(module: nn.Module) -> None:
@@ -182,23 +199,5 @@ def _prefix(returned: object) -> str:
     return "" if has_names or hasattr(returned, "_fields") else "output"
 
 
-def _gathered(sharded: Any) -> Tensor:
-    """Every rank must ask at once. By way of the host, since gloo gathers little on a card."""
-    own, shards = sharded.to_local(), [None] * sharded.device_mesh.size()
-    torch.distributed.all_gather_object(shards, own.cpu().clone())
-    return torch.cat(shards, sharded.placements[0].dim).to(own.device)  # type: ignore[arg-type]
-
-
 def _number(value: bool | int | float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-
-
-@runs_their_code
-def _dense(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Widened):
-        return tensor.clone()
-    if hasattr(tensor, "device_mesh"):
-        return _gathered(tensor)
-    if tensor.is_nested:
-        return torch.cat([part.flatten() for part in tensor.unbind()])
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()

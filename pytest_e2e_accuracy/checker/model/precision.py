@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -21,9 +21,13 @@ class Precision:
     def autocast(self) -> torch.dtype | None:
         return None if self.compute == self.storage else self.compute
 
-    def autocasting(self, device: torch.device) -> AbstractContextManager[Any]:
-        dtype = self.autocast
-        return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+    @contextmanager
+    def autocasting(self, device: torch.device) -> Iterator[None]:
+        try:
+            with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
+                yield
+        finally:  # Inside a caller's own autocast, the cast weights would outlast their call.
+            torch.clear_autocast_cache()
 
 
 # In half precision an operator's error is the rounding of its result. In float32 it is mostly the

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.reference.widened import Widened
 
 T = TypeVar("T")
 _LARGE = 2**18
@@ -123,3 +124,29 @@ def _words(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not tensor.storage_offset() and tensor.nbytes % 8 == 0:
         return tensor.view(-1).view(torch.int64) if tensor.numel() else tensor.long()
     return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
+
+
+def unchanged(tensor: Tensor, original: Tensor) -> bool:
+    now, before = dense(tensor.detach()), dense(original.detach().to(tensor.device))
+    before = before.to(now.dtype)
+    if now.shape != before.shape:
+        return False
+    return torch.equal(now, before) or bool(((now == before) | now.isnan() & before.isnan()).all())
+
+
+@runs_their_code
+def dense(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Widened):
+        return tensor.clone()
+    if hasattr(tensor, "device_mesh"):
+        return _gathered(tensor)
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _gathered(sharded: Any) -> Tensor:
+    """Every rank must ask at once. By way of the host, since gloo gathers little on a card."""
+    own, shards = sharded.to_local(), [None] * sharded.device_mesh.size()
+    torch.distributed.all_gather_object(shards, own.cpu().clone())
+    return torch.cat(shards, sharded.placements[0].dim).to(own.device)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
+from pytest_e2e_accuracy.checker.model.tensors import named_tensors
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.player import Player
 from pytest_e2e_accuracy.checker.randomness.recorder import Recorder
@@ -38,11 +39,19 @@ def replay(
 def require_replay(plan: Plan, tapes: Sequence[Tape], turns: Turns) -> None:
     """Raises `ReplayError` while the model can still be compiled another way."""
 
+    def outline(call: int) -> str:
+        shapes = [tensor.shape for _, tensor in named_tensors(plan.calls[call].inputs)]
+        draws = {shape: len(each) for shape, each in tapes[call].draws.items()}
+        return str((shapes, draws))
+
+    outlines = [outline(call) for call in range(len(plan.calls))]
+    unlike = sorted(map(outlines.index, set(outlines)))
+
     def replay_all() -> None:
         turns.begin("replay")
         with plan.weights.on_card():
-            for call in range(len(plan.calls)):
-                replay(plan, tapes, call, plan.instance())
+            for call in unlike:
+                replay(plan, tapes, call, plan.instance(step=plan.first_step(call)))
 
     turns.run(replay_all)
 

@@ -39,12 +39,12 @@ class _ReducedRuns(ReferenceRuns):
     ranks: Sequence[ReferenceRuns] = field(kw_only=True)
 
     @cached_property
-    def buffers(self) -> dict[str, Tensor]:
-        return by_rank([rank.buffers for rank in self.ranks])
+    def buffers(self) -> set[str]:
+        return set(by_rank([dict.fromkeys(rank.buffers) for rank in self.ranks]))
 
-    @cached_property
-    def initial(self) -> dict[str, Tensor]:
-        return by_rank([rank.initial for rank in self.ranks])
+    def initial(self, key: str) -> Tensor | None:
+        rank, _, own = key.removeprefix("rank").partition(":")
+        return self.ranks[int(rank)].initial(own)
 
     @cached_property
     def sure_aliases(self) -> dict[str, set[str]]:

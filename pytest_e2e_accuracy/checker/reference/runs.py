@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +19,7 @@ from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
 from pytest_e2e_accuracy.checker.model.precision import FLOAT64
 from pytest_e2e_accuracy.checker.model.tensors import is_large, named_tensors
 from pytest_e2e_accuracy.checker.model.traits import DropoutThatCopies
+from pytest_e2e_accuracy.checker.model.weight_steps import take_steps
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.replaying import replay
 from pytest_e2e_accuracy.checker.randomness.tape import ReplayError, Tape
@@ -50,16 +52,31 @@ class ReferenceRuns:
 
     def value(self, observation: Observation, key: str) -> Tensor | None:
         """A run reports an input or a parameter only if it has changed it."""
-        return observation[key].value if key in observation else self.initial.get(key)
+        if key in observation:
+            return observation[key].value
+        return None if key in self.buffers else self.initial(key)
 
     @cached_property
-    def buffers(self) -> dict[str, Tensor]:
-        return dict(self.plan.module.named_buffers())
+    def buffers(self) -> set[str]:
+        return {key for key, _ in self.plan.module.named_buffers()}
+
+    def initial(self, key: str) -> Tensor | None:
+        """What an input, a parameter or a buffer is, if no call has changed it."""
+        inputs = dict(named_tensors(self.plan.calls[self.call].inputs, "input"))
+        if (weight := self._weights.get(key)) is None:
+            return inputs.get(key)
+        if step := self.plan.calls[self.call].step:
+            weight = copy.deepcopy(weight)
+            take_steps([weight], range(step), self.plan.precision.storage)
+        return weight.detach()
 
     @cached_property
-    def initial(self) -> dict[str, Tensor]:
-        inputs = named_tensors(self.plan.calls[self.call].inputs, "input")
-        return {k: v.detach() for k, v in (*inputs, *self.plan.module.named_parameters())}
+    def _weights(self) -> dict[str, Tensor]:
+        return dict((*self.plan.module.named_parameters(), *self.plan.module.named_buffers()))
+
+    @cached_property
+    def _step(self) -> int:
+        return self.plan.first_step(self.call)
 
     def float64(self) -> Observation:
         plan, remarks, first_error = self.plan, self.remarks, None
@@ -73,9 +90,9 @@ class ReferenceRuns:
             if widen and not plan.bears_modes:
                 continue
             try:
-                weights = plan.weights.wide(plan.module, device) if lean else None
+                weights = plan.weights.wide(plan.module, device, self._step) if lean else None
                 arithmetic = everything_in_float64() if widen else None
-                instance = plan.instance(FLOAT64, device, weights)
+                instance = plan.instance(FLOAT64, device, weights, step=self._step)
                 observation = self._observe("reference", instance, arithmetic)
             except Exception as error:
                 if is_out_of_memory(error):
@@ -88,11 +105,11 @@ class ReferenceRuns:
         raise NoReferenceError from first_error
 
     def eager(self) -> Observation:
-        return self._observe("eager", self.plan.instance())
+        return self._observe("eager", self.plan.instance(step=self._step))
 
     @cached_property
     def sure_aliases(self) -> dict[str, set[str]]:
-        observation = self._observe("", self.plan.instance(), DropoutThatCopies())
+        observation = self._observe("", self.plan.instance(step=self._step), DropoutThatCopies())
         return {key: seen.traits.aliases for key, seen in observation.items() if seen.traits}
 
     def rounded(self, sample: int) -> Observation:
@@ -100,7 +117,8 @@ class ReferenceRuns:
         if not plan.bears_modes:
             return {}
         needs_float64 = plan.precision.compute == torch.float32
-        instance = plan.instance(device=self.remarks.reference_device if needs_float64 else None)
+        device = self.remarks.reference_device if needs_float64 else None
+        instance = plan.instance(device=device, step=self._step)
         try:
             return self._observe("", instance, random_rounding(plan.precision, seed=sample))
         except (RuntimeError, ValueError, AssertionError, ReplayError) as error:

@@ -68,7 +68,8 @@ def _on_ranks(plan: Plan, must_be_static: bool) -> tuple[Plan, set[frozenset[str
     def call_of(rank: int, step: int) -> Call:
         call, seed = pool[(step + rank) % len(pool)], pool[0].seed + 100 * rank + step
         # So that even a mean loss over the same samples gives neighbours other gradients.
-        return replace(call, seed=seed, gradient_scale=call.gradient_scale / (1 + rank % 2))
+        scale = call.gradient_scale / (1 + rank % 2)
+        return replace(call, seed=seed, gradient_scale=scale, step=pool[step].step)
 
     calls = tuple(tuple(call_of(rank, n) for n in range(steps)) for rank in range(plan.ranks))
     for own_calls in calls:
@@ -78,7 +79,7 @@ def _on_ranks(plan: Plan, must_be_static: bool) -> tuple[Plan, set[frozenset[str
         raise NotApplicableError("the model has no gradients to reduce")
     if must_be_static and len(uses) > 1:
         raise NotApplicableError("which weights the model uses differs between ranks or steps")
-    return replace(plan, calls=calls[0], calls_by_rank=calls), uses
+    return replace(plan, calls=calls[0], calls_by_rank=calls, accumulates=False), uses
 
 
 @runs_their_code

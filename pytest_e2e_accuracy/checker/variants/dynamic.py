@@ -1,4 +1,4 @@
-"""One compilation with dynamic shapes, and a third call with another batch size and length."""
+"""One compilation with dynamic shapes, and a further call with another batch size and length."""
 
 from __future__ import annotations
 

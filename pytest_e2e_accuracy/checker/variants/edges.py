@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from pytest_e2e_accuracy.checker.model.edge_inputs import floats_of, out_of_rang
 from pytest_e2e_accuracy.checker.model.first_run import with_call_if_accepted
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, on_host
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors
-from pytest_e2e_accuracy.checker.plan import NotApplicableError, Plan
+from pytest_e2e_accuracy.checker.plan import Challenge, NotApplicableError, Plan
 from pytest_e2e_accuracy.result import Finding, Verdict
 from pytest_e2e_accuracy.suites.workload import Inputs
 
@@ -69,7 +69,7 @@ def _are_the_same_ids(looked_up: Tensor, given: Tensor) -> bool:
     return is_alike and torch.equal(looked_up.cpu().flatten(), given.flatten())
 
 
-def _challenges(plan: Plan) -> Iterator[Callable[[Instance], Finding | None]]:
+def _challenges(plan: Plan) -> Iterator[Challenge]:
     first = plan.calls[0]
     # On a card, a kernel's refusal takes the whole context with it.
     for edge, inputs in out_of_range(first.inputs) if plan.device == CPU else ():
@@ -77,20 +77,23 @@ def _challenges(plan: Plan) -> Iterator[Callable[[Instance], Finding | None]]:
         refusal = _outcome(plan.instance(), call)
         # A kernel that meets a wrong index on several threads refuses it by aborting the process.
         if isinstance(refusal, str) and "index" not in refusal.lower():
-            yield partial(_must_refuse, call, refusal)
+            yield Challenge(edge, call, partial(_must_refuse, refusal))
     for key in floats_of(first.inputs) if first.training else ():
         if isinstance(refusal := _outcome(plan.instance(), first, key), str):
-            yield partial(_must_refuse_or_not_care, first, key, refusal)
+            judge = partial(_must_refuse_or_not_care, refusal)
+            yield Challenge(f"{key} changed before backward", first, judge, overwritten=key)
 
 
-def _must_refuse(call: Call, refusal: str, compiled: Instance) -> Finding | None:
-    return None if isinstance(_outcome(compiled, call), str) else _finding(call.edge, refusal)
+def _must_refuse(refusal: str, challenge: Challenge, compiled: Instance) -> Finding | None:
+    is_refused = isinstance(_outcome(compiled, challenge.call), str)
+    return None if is_refused else _finding(challenge.key, refusal)
 
 
 def _must_refuse_or_not_care(
-    call: Call, key: str, refusal: str, compiled: Instance
+    refusal: str, challenge: Challenge, compiled: Instance
 ) -> Finding | None:
     """A compiler that has saved something else for backward is right not to refuse."""
+    call, key = challenge.call, challenge.overwritten
     usual, again, changed = (_outcome(compiled, call, each) for each in ("", "", key))
     if isinstance(usual, str) or isinstance(again, str) or isinstance(changed, str):
         return None
@@ -99,7 +102,7 @@ def _must_refuse_or_not_care(
         # A model with state moves on by itself, and a gradient that should be zero is all noise.
         drift, jump = (float(torch.dist(value, other)) for other in others)
         if jump > _MORE_THAN_ROUNDING * float(value.norm()) + 10 * drift:
-            return _finding(f"{key} changed before backward", refusal)
+            return _finding(challenge.key, refusal)
     return None
 
 

@@ -15,8 +15,8 @@ from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
 from pytest_e2e_accuracy.checker.compile.compiler import Compiler
 from pytest_e2e_accuracy.checker.model.copying import copy_inputs
-from pytest_e2e_accuracy.checker.model.instance import call_with, named_outputs, unchanged
-from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, map_tensors
+from pytest_e2e_accuracy.checker.model.instance import call_with, named_outputs
+from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, map_tensors, unchanged
 from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan
 from pytest_e2e_accuracy.suites.workload import Inputs
 from pytest_e2e_accuracy.torch_compat import inductor, operators
@@ -32,6 +32,7 @@ def export(plan: Plan, *, is_packaged: bool = False) -> Plan:
         for name, buffer in plan.module.named_buffers()
         if name in observation and not unchanged(observation[name].value, buffer)
     ]
+    plan = plan.with_all_calls(step=0)  # The program has its own weights.
     entry = partial(_exported, plan, changing, is_packaged)
     name = "aot_inductor" if is_packaged else "export"
     return plan.compiled(entry=entry, uses_dynamo=False).with_effect(name, _effect)

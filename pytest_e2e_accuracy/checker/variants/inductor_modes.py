@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -42,10 +43,11 @@ def cudagraphs(plan: Plan) -> Plan:
     return plan.with_effect("cudagraphs", _replayed)
 
 
-def with_call_to_replay(plan: Plan) -> Plan:
-    """However CUDA graphs were asked for: the first call warms up, and the second is recorded."""
-    is_needed = plan.compilation.uses_cuda_graphs and plan.device.type == "cuda"
-    return plan.with_call(plan.calls[0].inputs) if is_needed else plan
+def within_their_contracts(plan: Plan) -> Plan:
+    """However these modes were asked for, they promise less than a plain compilation does."""
+    if plan.compilation.freezes_weights and not plan.calls[0].training:
+        plan = plan.with_all_calls(step=0)
+    return replace(plan, accumulates=False) if plan.compilation.reuses_memory(plan.device) else plan
 
 
 def _switched_on(plan: Plan, *keys: str) -> Plan:
@@ -87,6 +89,7 @@ def _called_from_cpp(compiled: CompiledRun) -> str:
 
 
 def _replayed(compiled: CompiledRun) -> str:
-    if not (count := compiled.tally.by_call[-1]["replays"]):
+    """The first call warms up, and the second is recorded."""
+    if not (count := sum(counts["replays"] for counts in compiled.tally.by_call[2:3])):
         raise NoEffectError("no CUDA graph was replayed; TORCH_LOGS=cudagraphs says why")
-    return f"CUDA graphs replayed in the last call: {count}."
+    return f"CUDA graphs replayed in the third call: {count}."

@@ -10,9 +10,11 @@ from functools import partial
 from torch import Tensor
 
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
-from pytest_e2e_accuracy.checker.model.instance import Observation, on_host, unchanged
+from pytest_e2e_accuracy.checker.model.instance import Observation, on_host
+from pytest_e2e_accuracy.checker.model.tensors import unchanged
 from pytest_e2e_accuracy.checker.model.traits import broken_promise
 from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
+from pytest_e2e_accuracy.checker.verdict import accumulation
 from pytest_e2e_accuracy.checker.verdict.comparison import REFERENCE_NOT_FINITE, Suspect, compare
 from pytest_e2e_accuracy.checker.verdict.criterion import BOTH_NOT_FINITE, Criterion
 from pytest_e2e_accuracy.result import Finding, Status, Verdict
@@ -35,6 +37,7 @@ class Judgement:
     """All keys but the buffers that no run changes, which pass however little was checked."""
     main_output: str | None = None
     other_strides: list[str] = field(default_factory=list)
+    has_eagers_bits: bool = False
 
     def add(self, finding: Finding) -> None:
         """Each key keeps the worse of its calls."""
@@ -74,8 +77,14 @@ def judge(
     turns: Turns,
 ) -> Judgement:
     judgement = Judgement(main_output=_main_output(compiled[0]))
-    for observation, runs in zip(compiled, reference_runs, strict=True):
-        turns.run(partial(_judge_call, observation, runs, criterion, judgement, turns))
+    for runs in reference_runs:
+        turns.run(partial(_judge_call, compiled, runs, criterion, judgement, turns))
+        if runs.call == 0:
+            findings = judgement.findings.values()
+            is_rounded = any(finding.error for finding in findings)
+            judgement.has_eagers_bits = is_rounded and all(
+                finding.error == finding.eager_error for finding in findings
+            )
     return judgement
 
 
@@ -90,7 +99,7 @@ def _main_output(observation: Observation) -> str | None:
 
 
 def _judge_call(
-    compiled: Observation,
+    compiled: Sequence[Observation],
     runs: ReferenceRuns,
     criterion: Criterion,
     judgement: Judgement,
@@ -130,15 +139,16 @@ def _fails_where_eager_is_sound(finding: Finding) -> bool:
 
 
 def _first_look(
-    compiled: Observation,
+    all_calls: Sequence[Observation],
     eager: Observation,
     reference: Observation,
     runs: ReferenceRuns,
     criterion: Criterion,
     judgement: Judgement,
 ) -> dict[str, Finding | Suspect]:
+    compiled = all_calls[runs.call]
     kinds = {key: seen.kind for run in (eager, reference, compiled) for key, seen in run.items()}
-    buffers = runs.buffers
+    earlier = _earlier_gradients(all_calls, runs)
     # Each device has its own list of what autocast keeps in float32.
     adapts_dtype = runs.plan.eager_on_cpu and runs.plan.precision.autocast
     failed_before = set(judgement.keys(Verdict.FAIL))
@@ -149,12 +159,15 @@ def _first_look(
         values = ours, theirs, exact = [
             runs.value(run, key) for run in (compiled, eager, reference)
         ]
-        changed = [
-            key not in buffers or v is None or not unchanged(v, buffers[key]) for v in values
-        ]
-        if not any(changed):  # Not measured, since a constant may well be infinite.
+        initial = runs.initial(key) if key in runs.buffers else None
+        if initial is not None and all(v is not None and unchanged(v, initial) for v in values):
+            # Not measured, since a constant may well be infinite.
             outcomes[key] = Finding(key, kind, Verdict.PASS, 0.0, 0.0, 0.0, 0.0, note="unchanged")
             continue
+        if key in earlier:
+            ours = accumulation.added(ours, earlier[key], exact)
+            if ours is None and theirs is None and exact is None:
+                continue  # Only the earlier call used this weight.
         if adapts_dtype and ours is not None and theirs is not None and ours.is_floating_point():
             ours = ours.to(theirs.dtype)
         outcomes[key] = _broken_promise(key, compiled, eager, runs, judgement) or compare(
@@ -163,6 +176,13 @@ def _first_look(
         if exact is None or exact.numel():
             judgement.computed.add(key)
     return outcomes
+
+
+def _earlier_gradients(all_calls: Sequence[Observation], runs: ReferenceRuns) -> dict[str, Tensor]:
+    """Those that the compiled run found in place. The others do without, to save memory."""
+    before = all_calls[runs.call - 1] if runs.plan.accumulates_in(runs.call) else {}
+    keys = (f"{name}.grad" for name, _ in runs.plan.module.named_parameters())
+    return {key: before[key].value for key in keys if key in before}
 
 
 def _broken_promise(

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
 from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.hardware.turns import Turns
+from pytest_e2e_accuracy.checker.model.held import Held
+from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.repeats import has_repeats
 from pytest_e2e_accuracy.checker.verdict.judge import Judgement, some
 from pytest_e2e_accuracy.result import Finding, Verdict
@@ -22,6 +27,27 @@ def repeated_draws(compiled: CompiledRun) -> Iterator[Finding]:
         if not run.plan.repeats_draws and has_repeats(by_seed.values()):
             note = "the same numbers come at two sites or in two calls, and do not in eager"
             yield Finding("random draws", "draw", Verdict.FAIL, error=math.inf, note=note)
+
+
+def overwritten_later(compiled: CompiledRun, turns: Turns) -> Iterator[Finding]:
+    """Eager's may change too, as a view of a weight or a cache does."""
+
+    def in_eager(plan: Plan) -> dict[str, int]:
+        turns.begin("compiled")
+        instance = plan.instance()
+        held = instance.held = Held()
+        for call in plan.calls:
+            instance.run(call)
+            held.remember({})
+        return held.overwritten()
+
+    for run in (run for run in compiled.ranks or [compiled] if run.overwritten):
+        excused = turns.run(partial(in_eager, replace(run.plan, module=compiled.plan.module)))
+        for key, call in run.overwritten.items():
+            if key not in excused:
+                note = "a later call overwrote it, and does not in eager"
+                kind = "input" if key.startswith("input.") else "output"
+                yield Finding(key, kind, Verdict.FAIL, error=math.inf, note=note, call=call)
 
 
 def too_little_compiled(compiled: CompiledRun) -> str:
@@ -54,7 +80,7 @@ def notes_on(compiled: CompiledRun, judgement: Judgement) -> Iterator[str]:
             yield f"No gradient reached {some(keys)}."
         if keys := [name for name, each in gradients.items() if each and all(map(_is_zero, each))]:
             yield f"The gradient is all zero, and so shows little, for {some(keys)}."
-    if _should_change_bits(compiled) and _has_eagers_bits(judgement):
+    if _should_change_bits(compiled) and judgement.has_eagers_bits:
         yield "Every key has exactly eager's error: the backend may have compiled nothing."
 
 
@@ -67,8 +93,3 @@ def _should_change_bits(compiled: CompiledRun) -> bool:
     backend = compiled.plan.compilation.backend
     is_debugging = isinstance(backend, str) and backend.startswith(("eager", "aot_eager"))
     return compiled.plan.compilation.uses_dynamo and not (compiled.code or is_debugging)
-
-
-def _has_eagers_bits(judgement: Judgement) -> bool:
-    findings = judgement.findings.values()
-    return any(f.error for f in findings) and all(f.error == f.eager_error for f in findings)

@@ -17,6 +17,8 @@ _FROM_WORKSPACE = re.compile(r"^\s*(\w+) = (workspace_\d+)\[", re.M)
 class Parameter:
     name: str
     is_written: bool
+    is_only_loaded: bool = False
+    """Inductor may keep a buffer for a result in place, and then need not store that result."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,16 @@ def _kernel(statement: ast.stmt, lines: list[str]) -> Kernel | None:
         return None
     declarations = [part.strip() for part in signatures[-1].split(",") if part.strip()]
     if language == "cpp":
-        parameters = [
-            Parameter(text.split()[-1], "*" in text and not text.startswith("const"))
-            for text in declarations
-        ]
+        parameters = [_cpp_parameter(text, source) for text in declarations]
     else:
         parameters = [Parameter(text, bool(_TRITON_OUTPUT.match(text))) for text in declarations]
     definition = "\n".join(lines[statement.lineno - 1 : statement.end_lineno])
     return Kernel(name, language, definition, source.strip() + "\n", tuple(parameters))
+
+
+def _cpp_parameter(declaration: str, source: str) -> Parameter:
+    name = declaration.split()[-1]
+    uses = len(re.findall(rf"\b{name}\b", source)) - 1
+    loads = len(re.findall(rf"(?:loadu\(|auto tmp\d+ = ){name}(?: \+|\[)", source))
+    is_written = "*" in declaration and not declaration.startswith("const")
+    return Parameter(name, is_written, is_only_loaded=name.startswith("in_out") and uses == loads)

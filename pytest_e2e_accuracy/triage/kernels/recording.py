@@ -76,7 +76,7 @@ class Recording:
             self._on_launch(call)
             run(*args, **kwargs)
             for position, value, parameter in _tensors(kernel, args):
-                if parameter.is_written:
+                if parameter.is_written and not parameter.is_only_loaded:
                     call.after[position] = self._latest[buffers[position]] = snapshot(value)
                     call.overran += [buffers[position]] * was_overrun(value)
         self._on_launch(None)

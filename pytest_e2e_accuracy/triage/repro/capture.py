@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.model.call import Call
+from pytest_e2e_accuracy.checker.model.copying import copy_inputs
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors
+from pytest_e2e_accuracy.checker.model.weight_steps import factors_of
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import plan_dropout
 from pytest_e2e_accuracy.torch_compat import configs, operators
@@ -44,6 +48,8 @@ class Capture:
                 "autocast": precision.autocast and str(precision.autocast),
                 "scale": calls[0].gradient_scale,
                 "draws": bool(plan.random_operators),
+                "between_calls": plan.between_calls is not None,
+                "python_state": plan.python_state is not None,
                 "arguments": dict(plan.compilation.arguments),
                 "backend_arguments": dict(plan.compilation.backend_arguments),
             },
@@ -51,6 +57,29 @@ class Capture:
         with self._tolerating("the model's inputs"):
             inputs = [[tensor for _, tensor in named_tensors(call.inputs)] for call in calls]
             torch.save(inputs, self._journal.folder / "model-inputs.pt")
+        with self._tolerating("the model's calls"):
+            torch.save(list(self._whole_calls()), self._journal.folder / "model-calls.pt")
+
+    def _whole_calls(self) -> Iterator[dict[str, Any]]:
+        """Up to the one that failed, and no fewer than could overwrite its results."""
+        plan, step = self._plan, 0
+        weights = *plan.module.named_parameters(), *plan.module.named_buffers()
+
+        def described(call: Call, **particulars: Any) -> dict[str, Any]:
+            usual = {"factors": {}, "accumulates": False, "refusal": "", "overwritten": ""}
+            return {
+                "inputs": copy_inputs(call.inputs, CPU, None),
+                "seed": call.seed,
+                **usual,
+                **particulars,
+            }
+
+        for number, call in enumerate(plan.calls[: max(self._calls, 3)]):
+            factors = factors_of(weights, step) if call.step > step else {}
+            yield described(call, factors=factors, accumulates=plan.accumulates_in(number))
+            step = call.step
+        for each in plan.challenges:
+            yield described(each.call, refusal=each.key, overwritten=each.overwritten)
 
     def add_graph(
         self, graph: fx.GraphModule, inputs: Sequence[Any]

@@ -1,4 +1,4 @@
-"""The text of a repro: of a graph's lines, of a whole model, or of one kernel."""
+"""The text of a repro: of a graph's lines, of a whole model, of its calls, or of one kernel."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ast
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -44,15 +44,26 @@ def for_graph(
     return _render(conditions, source=function, model=None, names=list(names), dynamic_axes=dynamic)
 
 
-def for_model(
+def for_model(source: str, case: Case, model: Mapping[str, Any], conditions: Conditions) -> str:
+    """`source` defines `build()`. Without one, the case's suite builds the model."""
+    return _render(conditions, **_of_the_model(source, case, model))
+
+
+def for_calls(
     source: str,
     case: Case,
-    dtype: str,
-    gradients: bool,
-    apart: Sequence[str],
+    model: Mapping[str, Any],
     conditions: Conditions,
+    tolerances: Mapping[str, float],
+    twice: bool,
 ) -> str:
-    """`source` defines `build()`. Without one, the case's suite builds the model."""
+    """Holds all that the calls do to these keys against eager. `twice` first fills the caches."""
+    hooks = {name: model[name] for name in ("between_calls", "python_state")}
+    values = {**_of_the_model(source, case, model), **hooks, "tolerances": dict(tolerances)}
+    return _render(conditions, "calls_repro", twice=twice, **values)
+
+
+def _of_the_model(source: str, case: Case, model: Mapping[str, Any]) -> dict[str, Any]:
     lines, future = source.split("\n"), list[str]()
     for statement in reversed(ast.parse(source).body):
         is_future = isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
@@ -60,8 +71,9 @@ def for_model(
         if is_future or is_main:
             del lines[statement.lineno - 1 : statement.end_lineno]
             future += [ast.unparse(statement)] * is_future
-    model = {"case": case.to_json(), "dtype": dtype, "gradients": gradients, "apart": apart}
-    return _render(conditions, source="\n".join(lines).strip(), model=model, future=future)
+    gradients = model["training"] and model["input_gradients"]
+    described = {**model, "case": case.to_json(), "gradients": gradients}
+    return {"source": "\n".join(lines).strip(), "model": described, "future": future}
 
 
 def write_for_kernel(folder: Path, launch: Launch, wrong: BufferValue | None = None) -> str:
@@ -119,7 +131,7 @@ def _home(module: str) -> str | None:
     return str(Path(place).parent) if place else None
 
 
-def _render(conditions: Conditions, **values: Any) -> str:
+def _render(conditions: Conditions, template: str = "repro", **values: Any) -> str:
     known = configs.current_settings()
     values = {"future": (), **asdict(conditions), **values}
     values["device"] = conditions.device.partition(":")[0]
@@ -127,7 +139,7 @@ def _render(conditions: Conditions, **values: Any) -> str:
         k: False for k in configs.NO_GRAPH_CACHES if k in known
     } | conditions.settings
     guards = (with_guard, was_overrun) if conditions.guarded else ()
-    return scripts.render("repro", helpers=_source_of(excess, *guards), **values)
+    return scripts.render(template, helpers=_source_of(excess, *guards), **values)
 
 
 def _source_of(*functions: Callable[..., Any]) -> str:

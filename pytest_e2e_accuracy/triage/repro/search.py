@@ -19,16 +19,20 @@ from pytest_e2e_accuracy.triage.repro import script, trying
 from pytest_e2e_accuracy.triage.repro.listing import Listing
 from pytest_e2e_accuracy.triage.stages import Stage
 from pytest_e2e_accuracy.triage.symptoms import signature
+from pytest_e2e_accuracy.variants import parts
 
 _SHARE_FOR_SHRINKING = 0.3
 _MOST_CUTS = 12
+_KEYS_KEPT = 3
+_PLAINLY_WRONG = 0.1
+"""For a key whose failure has no figure."""
 _SHORT_ENOUGH = 20
 """Lines, where a kernel already shows the place."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A script that failed in a forked process."""
+    """A script that may be delivered, if it fails in a new interpreter."""
 
     path: Path
     bare: str
@@ -58,12 +62,19 @@ class ReproSearch:
 
     def candidates(self) -> Iterator[Candidate]:
         """Best first. A graph that Dynamo captured wrongly cannot show Dynamo's fault."""
-        if self.stage.name != "dynamo":
+        kinds = {finding.kind for finding in self.lab.failure.failures}
+        is_about_values = kinds.isdisjoint(("refusal", "state")) and not self._uses_caches
+        if is_about_values and self.stage.name != "dynamo":
             graphs = self.survey.all("graph")
             for graph in sorted(graphs, key=lambda g: (not self._own_lines(g), g["draws"])):
                 yield from self._from_graph(graph)
-        if candidate := self._from_model():
+        if is_about_values and (candidate := self._from_model()):
             yield candidate
+        yield from self._from_calls()
+
+    @property
+    def _uses_caches(self) -> bool:
+        return "warm_cache" in parts(self.lab.case.variant)
 
     def captured_lines(self) -> str | None:
         """What Dynamo made of the guilty module."""
@@ -136,22 +147,51 @@ class ReproSearch:
         return Candidate(path, script.with_imports(bare, self._backend_module), function, module)
 
     def _from_model(self) -> Candidate | None:
-        case, model = self.lab.case, self.survey.last("model")
-        file = Path(case.source).resolve()
-        file = file / f"{case.model}.py" if file.is_dir() else file
-        if case.source and file.is_file():
-            with tokenize.open(file) as opened:
-                source, folders = opened.read(), [str(file.parent)]
-        else:
-            source, folders = "", []
-        gradients = model["training"] and model["input_gradients"]
-        conditions = self._conditions(model["draws"])
-        conditions.arguments |= model["arguments"]
-        bare = script.for_model(source, case, model["dtype"], gradients, model["apart"], conditions)
+        model, (source, folders) = self.survey.last("model"), self._model_source()
+        bare = script.for_model(source, self.lab.case, model, self._model_conditions())
         text = script.with_imports(bare, self.user_modules, folders)
         arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
         path = self._try(trying.try_model, text, arguments, "the model's source")
         return Candidate(path, script.with_imports(bare, self._backend_module)) if path else None
+
+    def _from_calls(self) -> Iterator[Candidate]:
+        """For what one call's numbers cannot show: memory, state, refusals and stale weights."""
+        lab, model, (source, folders) = self.lab, self.survey.last("model"), self._model_source()
+        failures = lab.failure.failures[:_KEYS_KEPT]
+        refusals = [finding.key for finding in failures if finding.kind == "refusal"]
+        # Eager may be off by the bound too, in the other direction.
+        tolerances = {
+            finding.key: 2 * finding.resolution if finding.resolution else _PLAINLY_WRONG
+            for finding in failures
+            if finding.kind not in ("refusal", "draw")
+        }
+        if not (refusals or tolerances):
+            return
+        for twice in (False, True)[: 1 + self._uses_caches]:
+            conditions, path = self._model_conditions(), lab.new_folder() / script.NAME
+            bare = script.for_calls(source, lab.case, model, conditions, tolerances, twice)
+            path.write_text(script.with_imports(bare, self.user_modules, folders), encoding="utf-8")
+            common = {"case": lab.case.to_json(), "memory": lab.memory, "path": str(path)}
+            calls = str(self.survey.folder / "model-calls.pt")
+            if lab.job(
+                trying.save_calls, {**common, "calls": calls, "refusals": refusals}
+            ).returned:
+                yield Candidate(path, script.with_imports(bare, self._backend_module))
+
+    def _model_source(self) -> tuple[str, list[str]]:
+        """With the folders that it may import from. Both are empty for a shipped suite."""
+        case = self.lab.case
+        file = Path(case.source).resolve()
+        file = file / f"{case.model}.py" if file.is_dir() else file
+        if not (case.source and file.is_file()):
+            return "", []
+        with tokenize.open(file) as opened:
+            return opened.read(), [str(file.parent)]
+
+    def _model_conditions(self) -> script.Conditions:
+        model = self.survey.last("model")
+        conditions = self._conditions(model["draws"])
+        return replace(conditions, arguments=conditions.arguments | model["arguments"])
 
     def _conditions(self, draws: bool) -> script.Conditions:
         model, settings = self.survey.last("model"), self.survey.last("settings", {})

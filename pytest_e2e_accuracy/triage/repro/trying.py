@@ -67,11 +67,29 @@ def try_model(
     supervision: Supervision, case: Data, memory: list[int], path: str, inputs: str
 ) -> str:
     the_case = _move_in(supervision, case, memory)
-    seed_everything(the_case.seed)
-    model = importlib.import_module(the_case.builder).build(the_case).module
-    weights = model.to(PRECISIONS[the_case.dtype].storage).state_dict()
-    data = {"weights": dict(weights), "calls": torch.load(inputs, weights_only=True)}
+    data = {"weights": _weights(the_case), "calls": torch.load(inputs, weights_only=True)}
     return _try(Path(path), the_case, data)
+
+
+def save_calls(
+    supervision: Supervision,
+    case: Data,
+    memory: list[int],
+    path: str,
+    calls: str,
+    refusals: list[str],
+) -> None:
+    """Of the calls that eager refuses, only those that the compiled model took."""
+    saved = torch.load(calls, weights_only=True)
+    chosen = [call for call in saved if call["refusal"] in ("", *refusals)]
+    weights = _weights(_move_in(supervision, case, memory))
+    torch.save({"weights": weights, "calls": chosen}, Path(path).with_suffix(".pt"))
+
+
+def _weights(case: Case) -> Data:
+    seed_everything(case.seed)
+    model = importlib.import_module(case.builder).build(case).module
+    return dict(model.to(PRECISIONS[case.dtype].storage).state_dict())
 
 
 def run_afresh(supervision: Supervision, memory: list[int], path: str) -> Data:

@@ -63,3 +63,37 @@ def stops_rank_one(graph, example_inputs):
         return graph.forward(*args)
 
     return run
+
+
+def keeps_weights(graph, example_inputs):
+    kept = {n: x.clone() for n, x in enumerate(example_inputs) if isinstance(x, torch.nn.Parameter)}
+    return lambda *args: graph(*(kept.get(n, arg) for n, arg in enumerate(args)))
+
+
+def clears_gradients(graph, example_inputs):
+    def run(*args):
+        for weight in (arg for arg in args if isinstance(arg, torch.nn.Parameter)):
+            weight.grad = None
+        return graph(*args)
+
+    return run
+
+
+def reuses_its_output(graph, example_inputs):
+    kept = {}
+    return lambda *args: [kept.setdefault(n, y).copy_(y) for n, y in enumerate(graph(*args))]
+
+
+def takes_any_label(graph, example_inputs):
+    for node in graph.graph.find_nodes(op="call_function", target=F.binary_cross_entropy):
+        node.target = _lenient_cross_entropy
+    graph.recompile()
+    return graph.forward
+
+
+def _lenient_cross_entropy(chance, label):
+    return -(label * chance.log() + (1 - label) * (1 - chance).log()).mean()
+
+
+def counts_double(graph, example_inputs):
+    return lambda *args: [y if y.is_floating_point() else 2 * y for y in graph(*args)]
