@@ -39,7 +39,7 @@ def test_eager_device_catches_a_fault_that_all_runs_on_the_card_share():
 def test_cudagraphs_replays_forward_and_backward_with_live_dropout():
     attempt = on_card(Stack(), "cudagraphs")
     assert (attempt.status, attempt.dropout) == ("pass", "live"), attempt.message
-    assert attempt.notes == ("CUDA graphs replayed in the last call: 2.",)
+    assert attempt.notes == ("CUDA graphs replayed in the third call: 2.",)
 
 
 @pytest.mark.parametrize("other", ["dynamic", "ddp"])
@@ -72,3 +72,9 @@ def test_what_was_tuned_still_counts_when_a_stage_is_repeated(monkeypatch):
     monkeypatch.setattr(Turns, "run", lambda turns, work: (work(), work())[1])
     attempt = on_card(Stack(0, depth=1), "max_autotune", mode="inference")
     assert attempt.status == "pass", attempt.message
+
+
+def test_the_cards_generator_is_left_as_it_was():
+    state = torch.cuda.get_rng_state()
+    assert on_card(Stack(), "").status == "pass"
+    assert torch.equal(torch.cuda.get_rng_state(), state)
