@@ -72,7 +72,7 @@ class Finding:
         """The error as a multiple of what is allowed."""
         if self.error is None or not self.allowed:
             return math.inf if self.verdict is Verdict.FAIL else 0.0
-        return self.error / self.allowed
+        return math.inf if math.isnan(ratio := self.error / self.allowed) else ratio
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pytest_e2e_accuracy.checker.compile.compilation import Compilation, Watcher
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.copying import copy_inputs, copy_module
-from pytest_e2e_accuracy.checker.model.instance import Instance, call_with
+from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, call_with, thinned
 from pytest_e2e_accuracy.checker.model.other_inputs import all_fresh_inputs
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, Precision
 from pytest_e2e_accuracy.checker.model.shared_weights import SharedWeights
@@ -130,7 +130,7 @@ class Plan:
             compilation,
             case.tolerance,
             has_given_inputs=workload.second_inputs is not None,
-            accumulates=case.training,
+            accumulates=case.training and not workload.between_calls,  # It may replace a layer.
             resized_inputs=resize() if resize else None,
             ranks=case.ranks,
             min_compiled=case.min_compiled,
@@ -171,6 +171,10 @@ class Plan:
 
     def accumulates_in(self, call: int) -> bool:
         return self.accumulates and call == 2
+
+    def judged_part(self, observation: Observation, call: int) -> Observation:
+        """A follow-up may go on from the gradients, and so needs them whole."""
+        return thinned(observation) if call in (1, 2) and not self.follow_up else observation
 
     def require_no_hooks(self) -> None:
         if self.between_calls or self.python_state:

@@ -141,6 +141,10 @@ def drop_workspaces(device: torch.device) -> None:
             private("torch._C:_cuda_clearCublasWorkspaces")()
 
 
+def wraps_tensors(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, name, None) for name in ("_forward_hooks", "_forward_pre_hooks"))
 

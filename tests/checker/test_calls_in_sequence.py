@@ -238,3 +238,25 @@ def test_a_suites_own_inputs_take_turns():
     workload = Workload(Model(plain), (first,), (second,))
     assert api.check(workload, backend=backend, mode="inference").status == "pass"
     assert torch.equal(torch.stack(seen), torch.stack([first, second, first]))
+
+
+def test_ids_do_not_move_to_another_column_where_a_refusal_ends_the_process():
+    inputs = (torch.randn(1, 4), torch.tensor([[900, 2]]))
+    assert kept_inputs(all_fresh_inputs(inputs, survives_refusal=False), inputs) == ["input.1"]
+    assert kept_inputs(all_fresh_inputs(inputs, survives_refusal=True), inputs) == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_gradient_must_accumulate_too(dtype):
+    def forgetful(graph, example_inputs):
+        def run(*args):
+            next(arg for arg in args if arg.shape == (1100, 1100)).grad = None
+            return graph(*args)
+
+        return run
+
+    model, x = Model(plain, width=1100), torch.randn(4, 1100)
+    sound = check(model, x, mode="training", dtype=dtype)
+    assert (sound.status, sound.unchecked_keys) == ("pass", [])
+    attempt = check(model, x, mode="training", dtype=dtype, backend=forgetful)
+    assert [(each.key, each.call) for each in attempt.failures] == [("linear.weight.grad", 3)]

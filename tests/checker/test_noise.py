@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_e2e_accuracy import Workload, api
 from pytest_e2e_accuracy.case import DTYPES
 from tests.checker.support import Model, check, corrupting, finding, plain
 
@@ -108,13 +109,13 @@ def test_a_scalar_that_eager_gets_right_by_luck_is_no_failure():
     def other_rounding(graph, example_inputs):
         return lambda x, y: ((x.float() * y.float() + 2e-3 * next(noises)).sum().to(x.dtype),)
 
-    noises = iter(torch.randn(40, 200))
+    noises = iter(torch.randn(60, 200))
     model, scalars = Model(lambda m, x, y: (x * y).sum()), []
     for x, y in torch.randn(20, 2, 200):
         y -= x * (x @ y - 1) / (x @ x)  # The terms cancel down to 1.
-        scalars.append(
-            finding(check(model, x, y, dtype="bfloat16", backend=other_rounding), "output")
-        )
+        workload = Workload(model, (x, y), second_inputs=(y, x))
+        result = api.check(workload, dtype="bfloat16", mode="inference", backend=other_rounding)
+        scalars.append(finding(result, "output"))
     assert {scalar.verdict for scalar in scalars} == {"pass"}
     assert any(scalar.error > 4 * scalar.eager_error and scalar.second_look for scalar in scalars)
 

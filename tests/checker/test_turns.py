@@ -89,6 +89,19 @@ def test_a_change_to_a_weight_survives_a_later_compilation():
     assert finding(attempt, "other.weight").kind == "parameter"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_that_have_taken_steps_are_parked_for_a_later_compilation(compilations, dtype):
+    def counting(model, x):
+        model.calls += ["one more"]  # Dynamo guards on its length.
+        return model.other(plain(model, x)) * len(model.calls)
+
+    (supervision, seen), (model, x) = compilations, two_layers(counting)
+    model.calls = []
+    attempt = check_on(supervision, model, x, dtype=dtype)
+    assert (attempt.status, attempt.unchecked_keys) == ("pass", [])
+    assert seen == [(False, False)] * 3
+
+
 def test_a_view_of_a_weight_may_cross_a_graph_break():
     def viewing(model, x):
         x, turned = model.linear(x), model.other.weight.t()
@@ -117,8 +130,8 @@ def test_a_stage_that_runs_out_is_repeated_with_more_and_no_new_compilation(
         current.append(name)
         first_grant.setdefault(name, supervision.grant.size)
 
-    def hungry(instance, *args):
-        observation = run(instance, *args)
+    def hungry(instance, *args, **kwargs):
+        observation = run(instance, *args, **kwargs)
         if current[-1] == stage and supervision.grant.size < 3 * first_grant[stage]:
             raise error
         return observation

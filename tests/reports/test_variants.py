@@ -100,12 +100,12 @@ def test_a_merge_of_nothing_but_skips_is_not_green(command):
     ("variant", "suspect"), [("cudagraphs", "state left"), ("dynamic", "a size that was compiled")]
 )
 def test_a_later_call_is_not_called_the_second(variant, suspect):
-    findings = key("logits", 0.4, call=3), key("loss", 0.1, call=4)
+    findings = key("logits", 0.4, call=4), key("loss", 0.1, call=5)
     failure = result("A", attempt(*findings), case={"variant": variant})
     text, closing = describe(failure), "\n".join(summary(run(failure)))
-    assert f"The first 2 calls were right and call 3 was not: look for {suspect}" in text
-    assert "call 4" in text
-    assert "from call 3 on" in closing
+    assert f"The first 3 calls were right and call 4 was not: look for {suspect}" in text
+    assert "call 5" in text
+    assert "from call 4 on" in closing
     assert "second" not in text + closing
 
 

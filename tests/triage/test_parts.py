@@ -151,8 +151,9 @@ def test_a_users_file_and_names_cannot_break_out_of_the_script():
         True,
         {"options": {odd: odd}},
     )
+    model = {"dtype": "torch.float32", "training": True, "input_gradients": True, "apart": [odd]}
     text = script.with_imports(
-        script.for_model(source, Case(odd, odd), "torch.float32", True, [odd], conditions),
+        script.for_model(source, Case(odd, odd), model, conditions),
         [],
         [odd],
     )

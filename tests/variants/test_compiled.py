@@ -54,7 +54,7 @@ def test_dynamic_catches_a_length_that_was_baked_in():
     model = Model(lambda model, x: plain(model, x).mean(dim=1))
     backend = planting(replacing(aten.mean.dim, mean_of_21))
     attempt = only_fails_under("dynamic", model, sequences(), backend=backend)
-    assert finding(attempt, "output").call == 3
+    assert finding(attempt, "output").call == 4
 
 
 def test_dynamic_allows_a_batch_size_that_equals_the_length():

@@ -169,10 +169,11 @@ class Compiler:
                     recorder if recorder is backend.recorder and plan.bears_modes else nullcontext()
                 )
                 if backend.parking:
+                    backend.parking.step_to(call.step)
                     watching = backend.parking.around_forward(watching)
                 with _naming(call.edge):
                     run = partial(instance.run, accumulates=plan.accumulates_in(number))
-                    observations.append(on_host(run(call, watching)))
+                    observations.append(on_host(plan.judged_part(run(call, watching), number)))
                 held.remember({key: seen.value for key, seen in observations[-1].items()})
                 graphs.append(backend.graphs_run)
             overwritten, instance.held = held.overwritten(), None
@@ -196,7 +197,7 @@ class Compiler:
     def _instance(self, plan: Plan) -> Iterator[Instance]:
         compilation = self._compilation
         with ExitStack() as stack:
-            if plan.bears_modes and self._parks():
+            if plan.bears_modes and not plan.python_state and self._parks():
                 self._supervision.offer("unparked")
                 parking = stack.enter_context(closing(Parking(plan, self._turns)))
                 stack.callback(setattr, self._backend, "parking", None)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.tensors import fingerprints, is_large
+from pytest_e2e_accuracy.checker.model.weight_steps import take_steps
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.torch_compat import operators
 
@@ -36,7 +37,7 @@ class Parking:
         """By the `id` of the original."""
         self._loaded: dict[int, Tensor] = {}
         self._parked = set(self.weights)
-        self._fingerprints: dict[int, int] = {}
+        self._fingerprints: dict[int, int | None] = {}
         self._is_off_card = True
         self.instance = plan.instance(given=self.weights, is_parked=True)
 
@@ -55,9 +56,19 @@ class Parking:
         for original in self._originals:
             if (key := id(original)) in self._parked:
                 self.weights[key].data = self._memory_for(original).copy_(original.detach())
+                take_steps([self.weights[key]], range(self.instance.step), original.dtype)
         self._parked = set()
-        self._fingerprints = self._fingerprints or fingerprints(self.weights)
+        self._fingerprints = self._fingerprints or {**fingerprints(self.weights)}
         self.instance.note_weights()
+
+    def step_to(self, step: int) -> None:
+        """What only the steps have changed can still be parked, and made again."""
+        if step > self.instance.step:
+            before = fingerprints(self.weights)
+            self.instance.step_to(step)
+            for key, fingerprint in fingerprints(self.weights).items():
+                is_intact = before[key] == self._fingerprints[key]
+                self._fingerprints[key] = fingerprint if is_intact else None
 
     def park(self, graph_inputs: Iterable[object], operator_count: int) -> None:
         """For the compilation of one graph, unless that is over before the weights were back."""

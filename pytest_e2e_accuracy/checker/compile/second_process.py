@@ -19,12 +19,13 @@ from pytest_e2e_accuracy.checker.compile.rank_processes import Rank, waiting_ran
 from pytest_e2e_accuracy.checker.compile.ranks import Build, Order
 from pytest_e2e_accuracy.checker.failures import failed_attempt
 from pytest_e2e_accuracy.checker.hardware import devices
+from pytest_e2e_accuracy.checker.hardware.allocator import Allocator
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.progress import Progress
 from pytest_e2e_accuracy.checker.randomness.torch_state import true_float32
 from pytest_e2e_accuracy.result import Attempt
-from pytest_e2e_accuracy.supervision import Supervision
+from pytest_e2e_accuracy.supervision import CONTEXT, Supervision
 from pytest_e2e_accuracy.torch_compat import inductor
 
 Run = Callable[[Plan], CompiledRun]
@@ -40,7 +41,10 @@ def compiled_twice(case: Case, build: Build, progress: Progress, here: Run) -> I
             with inductor.cache_in(folder):
                 return here(plan)
         progress.turns.begin("compiled")
-        answer: CompiledRun = second.run(Order.of(replace(case, size=progress.size), plan))[0]
+        answers: list[tuple[CompiledRun, int]]
+        answers = second.run(Order.of(replace(case, size=progress.size), plan))
+        answer, peak = answers[0]
+        progress.turns.count_elsewhere(peak)
         return replace(answer, plan=replace(answer.plan, module=plan.module))
 
     with tempfile.TemporaryDirectory(prefix="graph-cache-") as folder:
@@ -51,7 +55,8 @@ def compiled_twice(case: Case, build: Build, progress: Progress, here: Run) -> I
 
 def _work(
     build: Build, folder: str, card_memory: int | None, process: Rank, order: Order
-) -> CompiledRun | Attempt:
+) -> tuple[CompiledRun, int] | Attempt:
+    """Also returns its peak on the card."""
     try:
         backends.import_modules(order.case.imports)
         torch.set_num_threads(order.threads)
@@ -59,6 +64,7 @@ def _work(
         process.phase = "compiled"
         with true_float32(), inductor.cache_in(folder):
             compiled = Compiler(plan.compilation, Supervision(), Turns()).run(plan)
-        return replace(compiled, plan=replace(compiled.plan, module=nn.Module()))
+        peak = 0 if plan.device == devices.CPU else Allocator(plan.device).peak() + CONTEXT
+        return replace(compiled, plan=replace(compiled.plan, module=nn.Module())), peak
     except Exception as error:
         return failed_attempt(error, process.phase)

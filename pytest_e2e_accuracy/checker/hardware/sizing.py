@@ -10,6 +10,7 @@ import torch
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.model.instance import THINNING
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.suites.workload import Footprint
@@ -98,7 +99,7 @@ def estimate(
     results = gradients + saved // 8
     wide_results = 8 * (parameters * case.training + activations // 8)
     # The weights, and each call's results.
-    kept_on_host = weights + 3 * results
+    kept_on_host = weights + results + 2 * (gradients // THINNING + saved // 8)
     on_card = {
         "build": 4 * (parameters + 2 * largest),
         "eager": weights + step,

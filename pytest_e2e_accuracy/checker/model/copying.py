@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, named_tensors
 from pytest_e2e_accuracy.checker.model.traits import Place, storage_address
-from pytest_e2e_accuracy.torch_compat import dynamo, precompiled
+from pytest_e2e_accuracy.torch_compat import dynamo, operators, precompiled
 
 T = TypeVar("T")
 Memo = dict[int, Any]
@@ -127,7 +127,8 @@ def copy_module(
         if not isinstance(new, nn.Parameter):
             data = convert(parameter, device, dtype) if new is None else new
             new = nn.Parameter(data, parameter.requires_grad)
-        vars(new).update(vars(parameter))
+        if not operators.wraps_tensors(parameter):  # Its attributes would be its old values.
+            vars(new).update(vars(parameter))
         tensors[id(parameter)] = new
     for buffer in module.buffers():
         tensors[id(buffer)] = convert(buffer, device, dtype)

@@ -32,6 +32,9 @@ from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.suites.workload import Inputs
 from pytest_e2e_accuracy.torch_compat import precompiled
 
+THINNING = 7
+"""Odd, so that it is in step with no kernel's tiles."""
+
 
 class Observed(NamedTuple):
     kind: str
@@ -82,7 +85,7 @@ class Instance:
         if self.python_state and self._calls_made == 1:
             self.python_state.set_back()
         if call.step > self.step:
-            self._step_to(call.step)
+            self.step_to(call.step)
         if self.between_calls and self._calls_made > 1:
             seed_everything(call.seed)
             self.between_calls(self.module, self._calls_made, self.precision.storage, self.device)
@@ -119,7 +122,7 @@ class Instance:
             observation[key] = Observed("state", change)
         return observation
 
-    def _step_to(self, step: int) -> None:
+    def step_to(self, step: int) -> None:
         """A weight that the model itself has changed stays a key."""
         module, initial = self.module, self._initial_fingerprints or {}
         intact = {k for k, value in _fingerprints(module).items() if initial.get(k) == value}
@@ -155,6 +158,20 @@ class Instance:
 @runs_their_code
 def on_host(observation: Observation) -> Observation:
     return {k: o._replace(value=o.value.to("cpu", copy=True)) for k, o in observation.items()}
+
+
+def thinned(observation: Observation) -> Observation:
+    """With part of each large gradient. Three whole sets would keep cases waiting for the host."""
+    return {
+        key: seen._replace(value=seen.value[:, ::THINNING])
+        if seen.kind == "gradient" and _is_worth_thinning(seen.value)
+        else seen
+        for key, seen in observation.items()
+    }
+
+
+def _is_worth_thinning(gradient: Tensor) -> bool:
+    return gradient.ndim > 1 and gradient.numel() > 2**18
 
 
 def _fingerprints(module: nn.Module) -> dict[str, int]:

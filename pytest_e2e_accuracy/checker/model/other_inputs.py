@@ -68,6 +68,8 @@ def _changed(survives_refusal: bool, tensor: Tensor) -> Tensor:
             return other
     values, last = other.unique(), (-1,) * other.ndim
     is_mask = bool(((values == 0) | (values == 1)).all())
+    if not (may_try or is_mask):  # Each column may be looked up in a table of its own.
+        return other.sub_(other.sign()) if len(values) == 1 else other
     if len(values) > 1 and not (is_mask and other.ndim > 1):
         return other.copy_(other.flatten().roll(-1).view(other.shape))
     if not is_mask:

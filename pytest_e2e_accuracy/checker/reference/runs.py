@@ -134,4 +134,4 @@ class ReferenceRuns:
         if run:
             self.remarks.attention[run] |= player.attention_kernels
             self.remarks.dropouts = player.dropouts
-        return observation
+        return self.plan.judged_part(observation, self.call)

@@ -19,6 +19,7 @@ from pytest_e2e_accuracy.torch_compat import precompiled
 
 
 def eager_device(plan: Plan) -> Plan:
+    plan.require_no_hooks()  # A hook would draw other numbers on each device.
     plan = replace(plan, eager_on_cpu=True).compiled(entry=_counted, uses_dynamo=False)
     return plan.with_effect("eager_device", _effect)
 

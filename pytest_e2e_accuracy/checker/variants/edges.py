@@ -30,14 +30,23 @@ _MORE_THAN_ROUNDING = 0.1
 
 
 def edges(plan: Plan) -> Plan:
-    usual, refused = len(plan.calls), 0
+    usual, refused, first = len(plan.calls), 0, plan.calls[0]
+    # On a card, a kernel that refuses a float takes the whole context with it.
+    on_cpu = replace(plan, device=CPU)
+    asks_the_cpu = plan.device != CPU and floats_of(first.inputs) and _runs(on_cpu, first.inputs)
     for edge, inputs in valid_edges(plan.calls[0].inputs, _vocabularies(plan)):
-        longer = with_call_if_accepted(plan, inputs, edge)
+        is_safe = not asks_the_cpu or _runs(on_cpu, inputs)
+        longer = with_call_if_accepted(plan, inputs, edge) if is_safe else None
         plan, refused = longer or plan, refused + (longer is None)
     plan = replace(plan, challenges=tuple(_challenges(plan)))
     if not (tried := len(plan.calls) - usual) and not plan.challenges:
         raise NotApplicableError("eager takes no input at a boundary")
     return plan.with_effect("edges", partial(_effect, tried, refused))
+
+
+def _runs(plan: Plan, inputs: Inputs) -> bool:
+    forward = replace(plan.calls[0], inputs=inputs, training=False)
+    return not isinstance(_outcome(plan.instance(), forward), str)
 
 
 def _effect(tried: int, refused: int, compiled: CompiledRun) -> str:

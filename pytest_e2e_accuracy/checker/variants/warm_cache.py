@@ -24,7 +24,8 @@ def warm_cache(plan: Plan) -> Plan:
     note = f"Further calls with other Python floats: {len(plan.calls) - usual}."
     # A graph from the cache does not show how its masks are drawn.
     plan = replace(plan, live_dropout=not plan.random_operators, follow_up=_in_a_second_process)
-    return plan.with_settings(configs.GRAPH_CACHES).with_notes(note)
+    # That setting is part of the cache's key, and only the first process may park its weights.
+    return plan.with_settings(configs.GRAPH_CACHES | configs.BACKWARD_WITH_FORWARD).with_notes(note)
 
 
 def _scaled(factor: float, scaled: list[float], value: object) -> object:
