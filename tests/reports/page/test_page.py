@@ -1,26 +1,16 @@
 """The page, in a real browser."""
 
 import math
-import os
-import shutil
 
-import pytest
-from selenium import webdriver
 from selenium.webdriver.common.action_chains import ActionChains
-from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
-from selenium.webdriver.support.ui import Select, WebDriverWait
+from selenium.webdriver.support.ui import Select
 
 from pytest_e2e_accuracy.case import DTYPES, MODES
-from pytest_e2e_accuracy.reports.html import write_html
 from pytest_e2e_accuracy.result import Outcome, Status, Triage, Verdict
+from tests.reports.page.reader import CATEGORY
 from tests.reports.samples import ENVIRONMENT, HOSTILE, attempt, failing, flaky, key, result, run
 
-CATEGORY = "huggingface_float16_training"
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1500,1000"
-)
 ALBERT_KEYS = (
     key("logits", 0.0),
     key("embed.grad", 0.4),
@@ -39,54 +29,6 @@ RUN = run(
     lost=["huggingface_amp_bf16_training::Bert"],
     case_environments={f"{CATEGORY}::T5": ENVIRONMENT | {"os": "Ubuntu 24.04"}},
 )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    binary = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
-    driver = shutil.which("chromedriver")
-    if not (binary and driver):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    for flag in [*FLAGS.split(), *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
-
-
-class Page:
-    def __init__(self, browser, path):
-        self.browser, self.path = browser, path
-
-    def load(self, saved):
-        write_html(self.path, saved)
-        self.browser.get(self.path.as_uri())
-        self.wait_for("Pick a case")
-
-    def find(self, selector):
-        return self.browser.find_element(By.CSS_SELECTOR, selector)
-
-    def each(self, selector, expression="node.textContent"):
-        script = f"return [...document.querySelectorAll(arguments[0])].map(node => {expression})"
-        return self.browser.execute_script(script, selector)
-
-    def wait_for(self, text):
-        WebDriverWait(self.browser, 60, 0.05).until(lambda _: text in self.each("#detail")[0])
-
-    def open(self, model):
-        self.find(f'#grid a[title^="{CATEGORY}::{model}"]').click()
-        self.wait_for("float16 training on cuda")
-        return self.each("#detail")[0]
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    yield Page(browser, tmp_path / "report.html")
-    # Script errors, and any request that the page's own policy blocked.
-    assert browser.get_log("browser") == []
 
 
 def test_the_heat_map_needs_no_colour_and_can_be_filtered(page):
