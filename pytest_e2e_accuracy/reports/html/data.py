@@ -1,17 +1,17 @@
-"""What the page's scripts are given: an index of all the cases, and each row's details."""
+"""What the page knows of every case before one is opened: enough to map, search and sum up."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.reports import environments, phrases
-from pytest_e2e_accuracy.reports.overview import overview
-from pytest_e2e_accuracy.result import Attempt, Result, RunResults, Status, Verdict
+from pytest_e2e_accuracy.reports.html import figures
+from pytest_e2e_accuracy.reports.html.summary import topics
+from pytest_e2e_accuracy.result import Finding, Result, RunResults, Status, Verdict
 
 
 @dataclass
@@ -40,10 +40,9 @@ def index(run: RunResults, rows: Sequence[Row]) -> dict[str, Any]:
     for number, row in enumerate(rows):
         cells += [_cell(r, number) | {"machine": machine_of[r.case.id]} for r in row.results]
         cells += [
-            _place(case, number) | {"id": id_, "outcome": "lost", "status": "lost", "keys": ""}
+            _place(case, number) | {"id": id_, "outcome": "lost", "status": "lost"}
             for id_, case in row.lost
         ]
-    sections = [*overview(run)[1:], *environments.machine_sections(run)]
     return {
         "started": run.started,
         "shard": run.shard,
@@ -51,16 +50,9 @@ def index(run: RunResults, rows: Sequence[Row]) -> dict[str, Any]:
         "dtypes": DTYPES,
         "modes": MODES,
         "cells": cells,
-        "sections": [asdict(section) for section in sections],
+        "topics": [asdict(topic) for topic in topics(run)],
         "machines": [list(environments.flatten(machine).items()) for machine, _ in machines],
     }
-
-
-def details(results: Sequence[Result]) -> dict[str, Any]:
-    """A model's cases have much the same keys, so the names are stored once and numbered."""
-    names: dict[str, int] = {}
-    cases = {result.case.id: _details(result, names) for result in results}
-    return {"cases": cases, "names": list(names)}
 
 
 def _place(case: Case, row: int) -> dict[str, Any]:
@@ -70,77 +62,40 @@ def _place(case: Case, row: int) -> dict[str, Any]:
 
 def _cell(result: Result, row: int) -> dict[str, Any]:
     attempt = result.decisive
-    verdict = Verdict.PASS if attempt.status is Status.PASS else Verdict.FAIL
-    ratios = [finding.ratio for finding in attempt.findings if finding.verdict is verdict]
+    worst = _measure(result)
     return _place(result.case, row) | {
         "outcome": result.outcome,
         "status": result.status,
-        "ratio": _number(max(ratios, default=None)),
+        "severity": figures.severity(worst) if worst else 0,
+        "multiple": figures.multiple(worst) if worst else "",
         "cause": phrases.cause(attempt),
-        "keys": "\n".join(phrases.failed_attempt_keys(result)),
         "unchecked": len(attempt.unchecked_keys),
+        "words": "\n".join(dict.fromkeys(filter(None, _words(result)))),
     }
 
 
-def _details(result: Result, names: dict[str, int]) -> dict[str, Any]:
-    return {
-        "title": phrases.title(result.case),
-        "settings": phrases.settings_of(result),
-        "remarks": phrases.result_remarks(result),
-        "reproduce": result.case.reproduce_command(),
-        "triage": phrases.triage_facts(result.triage) if result.triage else [],
-        "decisive": next(n for n, a in enumerate(result.attempts) if a is result.decisive),
-        "attempts": [_attempt(result.case, attempt, names) for attempt in result.attempts],
-    }
+def _measure(result: Result) -> Finding | None:
+    """The key whose figure stands for the case, unless no figure explains the status."""
+    attempt = result.decisive
+    if attempt.status is Status.PASS:
+        passing = (finding for finding in attempt.findings if finding.verdict is Verdict.PASS)
+        return max(passing, key=figures.severity, default=None)
+    if attempt.status is Status.FAIL_ACCURACY and (failures := attempt.failures):
+        return failures[0] if figures.severity(failures[0]) > 1 else None
+    return None
 
 
-def _attempt(case: Case, attempt: Attempt, names: dict[str, int]) -> dict[str, Any]:
-    findings = attempt.findings
-    remarks = [phrases.fault(case, attempt), *phrases.attempt_remarks(case, attempt)]
-    return {
-        "status": attempt.status,
-        "seed": str(attempt.seed),
-        "verdict": phrases.verdict(attempt),
-        "remarks": list(filter(None, remarks)),
-        "facts": _facts(attempt),
-        "runs": dict(zip(("judged", "yardstick"), phrases.run_names(case), strict=True)),
-        "texts": phrases.quotations(attempt),
-        "keys": {
-            "name": [names.setdefault(finding.key, len(names)) for finding in findings],
-            "kind": [finding.kind for finding in findings],
-            "verdict": [finding.verdict for finding in findings],
-            "error": [_number(finding.error) for finding in findings],
-            "eager": [_number(finding.eager_error) for finding in findings],
-            "allowed": [_number(finding.allowed) for finding in findings],
-            "resolution": [_number(finding.resolution) for finding in findings],
-            "remark": [phrases.key_remark(finding) for finding in findings],
-        },
-    }
-
-
-def _facts(attempt: Attempt) -> list[tuple[str, str]]:
-    timings = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in attempt.timings.items())
-    memory = (f"{where} {size / 2**30:.2f} GiB" for where, size in attempt.peak_memory.items())
-    kernels = (f"{run}: {', '.join(used)}" for run, used in attempt.attention.items() if used)
-    counts = (f"{name.replace('_', ' ')} {n}" for name, n in attempt.compilation.items())
-    facts = {
-        "seed": str(attempt.seed),
-        "batch size": str(attempt.batch_size or ""),
-        "float64 on": attempt.reference_device,
-        "compilation": ", ".join(counts),
-        "dropout": attempt.dropout,
-        "attention": "; ".join(kernels),
-        "seconds": f"{attempt.seconds:.1f}" + (f" ({timings})" if timings else ""),
-        "peak memory": ", ".join(memory),
-        "evidence": attempt.artifacts,
-    }
-    return [(name, value) for name, value in facts.items() if value]
-
-
-def _number(value: float | None) -> float | str | None:
-    """Three digits are all that the page shows."""
-    if value is None:
-        return None
-    return (
-        float(f"{value:.2e}") if abs(value) < 1e308 else "NaN" if math.isnan(value) else "Infinity"
-    )
+def _words(result: Result) -> Iterator[str]:
+    """What a search finds it by. Keys that simply passed would match all of a model's cases."""
+    case = result.case
+    yield from map(" ".join, phrases.settings_of(result).items())
+    yield from phrases.result_remarks(result)
+    yield from map(" ".join, phrases.triage_facts(result.triage) if result.triage else ())
+    for attempt in result.attempts:
+        yield from (phrases.verdict(attempt), phrases.fault(case, attempt))
+        yield from phrases.attempt_remarks(case, attempt)
+        yield from (text for _, text in phrases.quotations(attempt))
+        yield from (kernel for used in attempt.attention.values() for kernel in used)
+        for finding in attempt.findings:
+            if finding.verdict is not Verdict.PASS or finding.second_look or finding.note:
+                yield from (finding.key, phrases.key_remark(finding))

@@ -1,4 +1,4 @@
-// Builds elements and formats figures. Strings only ever become text nodes, never markup.
+// Builds elements. Strings only ever become text nodes, never markup.
 
 const byId = (id) => document.getElementById(id);
 
@@ -23,6 +23,19 @@ const replaceContent = (node, ...children) => {
 };
 
 const unique = (values) => [...new Set(values)];
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const wordsOf = (query) => query.toLowerCase().split(/\s+/).filter(Boolean);
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
+}
 
 async function unpack(id) {
   const bytes = Uint8Array.from(atob(byId(id).textContent), (letter) => letter.charCodeAt(0));
@@ -30,21 +43,23 @@ async function unpack(id) {
   return new Response(stream).json();
 }
 
-// JSON has no infinity, so such figures arrive as strings.
-const toNumber = (value) => (value === null || value === undefined ? null : Number(value));
+const figure = (text) => text ?? "–";
 
-function figure(value) {
-  if (value === null) return "–";
-  if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : "inf";
-  return value === 0 ? "0" : value.toExponential(1);
-}
+const caseHash = (id) => `#${new URLSearchParams({ case: id })}`;
+const caseLink = (id, text) => html("a", { href: caseHash(id) }, text);
 
-function multiple(ratio) {
-  if (ratio === null) return "";
-  if (!Number.isFinite(ratio)) return "∞";
-  if (ratio >= 1000) return ratio.toExponential(0).replace("+", "");
-  return ratio.toFixed(ratio < 1 ? 2 : ratio < 10 ? 1 : 0);
-}
+const notice = (...content) => html("p", { class: "notice", role: "status" }, ...content);
+
+const headRow = (names) =>
+  html(
+    "thead",
+    {},
+    html(
+      "tr",
+      {},
+      names.map((name) => html("th", {}, name)),
+    ),
+  );
 
 // A long key wraps at its dots.
 const breakable = (name) => name.split(/(?=\.)/).flatMap((part) => [html("wbr"), part]);
@@ -57,12 +72,14 @@ const factList = (facts) =>
   );
 
 // Shows the first few of what may be thousands of items, and the rest on request.
-function growing(parent, items, draw, firstCount) {
+function growing(parent, items, draw, firstCount, say = (rest) => `${rest.length} more hidden.`) {
   fill(parent, {}, items.slice(0, firstCount).map(draw));
-  if (items.length <= firstCount) return null;
+  const rest = items.slice(firstCount);
+  if (rest.length === 0) return null;
   const click = (event) => {
-    fill(parent, {}, items.slice(firstCount).map(draw));
-    event.target.remove();
+    fill(parent, {}, rest.map(draw));
+    event.target.parentNode.remove();
   };
-  return html("button", { class: "more", click }, `Show all ${items.length}`);
+  const button = html("button", { class: "more", click }, `Show all ${items.length}`);
+  return html("p", { class: "controls rest" }, say(rest), button);
 }

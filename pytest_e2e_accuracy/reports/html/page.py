@@ -12,12 +12,24 @@ from pathlib import Path
 from string import Template
 
 from pytest_e2e_accuracy.reports import escape, phrases
-from pytest_e2e_accuracy.reports.html.data import details, heat_map_rows, index
+from pytest_e2e_accuracy.reports.html.data import heat_map_rows, index
+from pytest_e2e_accuracy.reports.html.details import details
 from pytest_e2e_accuracy.reports.text import summary
 from pytest_e2e_accuracy.result import RunResults
 from pytest_e2e_accuracy.textfile import replace_file
 
-_SCRIPTS = ("elements.js", "plot.js", "detail.js", "heat_map.js", "main.js")
+_SCRIPTS = (
+    "elements.js",
+    "outcomes.js",
+    "plot.js",
+    "key_table.js",
+    "detail.js",
+    "summary.js",
+    "filters.js",
+    "heat_map.js",
+    "arrow_keys.js",
+    "main.js",
+)
 
 
 def write_html(path: Path, run: RunResults) -> None:

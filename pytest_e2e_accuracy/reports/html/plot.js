@@ -1,6 +1,6 @@
 // Every key's error, in model order, against eager's and the limit. Shape tells the series apart.
 
-const PLOT = { height: 270, left: 52, right: 10, top: 20, bottom: 22, lane: 18 };
+const PLOT = { height: 270, left: 52, right: 10, top: 20, bottom: 22, lane: 18, reach: 12 };
 
 const MARKS = {
   circle: (x, y, r) => `M${x - r},${y}a${r},${r} 0 1,0 ${2 * r},0a${r},${r} 0 1,0 ${-2 * r},0`,
@@ -8,12 +8,20 @@ const MARKS = {
   diamond: (x, y, r) => `M${x},${y - r}l${r},${r}l${-r},${r}l${-r},${-r}z`,
 };
 
+// Figures arrive as text. One that is not finite reads as NaN, and shares the lane of infinity.
+const toNumber = (text) => (text === null ? null : Number(text));
 // A failure with no figure, such as a missing gradient, is off the scale.
-const plottedError = (key) => key.error ?? (key.verdict === "fail" ? Infinity : null);
+const plottedError = (key) => toNumber(key.error) ?? (key.verdict === "fail" ? Infinity : null);
 const errorWhen = (verdict) => (key) => (key.verdict === verdict ? plottedError(key) : null);
 
 const seriesOf = ({ judged, yardstick }) => [
-  { name: "eager", label: yardstick, mark: "circle", size: 1.25, value: (key) => key.eager },
+  {
+    name: "eager",
+    label: yardstick,
+    mark: "circle",
+    size: 1.25,
+    value: (key) => toNumber(key.eager),
+  },
   { name: "pass", label: judged, mark: "circle", size: 0.8, value: errorWhen("pass") },
   {
     name: "unchecked",
@@ -27,7 +35,7 @@ const seriesOf = ({ judged, yardstick }) => [
 
 function errorScale(keys) {
   let [low, high] = [Infinity, -Infinity];
-  for (const value of keys.flatMap((key) => [key.error, key.eager, key.allowed])) {
+  for (const value of keys.flatMap((key) => [key.error, key.eager, key.allowed].map(toNumber))) {
     if (value > 0 && Number.isFinite(value)) {
       low = Math.min(low, Math.floor(Math.log10(value)));
       high = Math.max(high, Math.floor(Math.log10(value)) + 1);
@@ -65,7 +73,9 @@ function kindLabels(keys, edge) {
 }
 
 function limitShapes(keys, edge, y) {
-  const steps = keys.flatMap((key, at) => (key.allowed === null ? [] : [[at, y(key.allowed)]]));
+  const steps = keys.flatMap((key, at) =>
+    key.allowed === null ? [] : [[at, y(toNumber(key.allowed))]],
+  );
   const line = steps.map(([at, height], number) => {
     const joined = steps[number - 1]?.[0] === at - 1;
     return `${joined ? "L" : "M"}${edge(at)},${height}H${edge(at + 1)}`;
@@ -93,14 +103,13 @@ function plotLegend(series) {
   );
 }
 
-function plotKeys(keys, runs, width) {
+// The picture at one width, and where its keys are.
+function layOutPlot(keys, series, width) {
   const { y, ticks } = errorScale(keys);
   const step = (width - PLOT.left - PLOT.right) / keys.length;
   const edge = (at) => PLOT.left + at * step;
-  const radius = Math.max(1.3, Math.min(3.4, step / 2.4));
-  const floor = PLOT.height - PLOT.bottom;
-  const present = seriesOf(runs).filter((one) => keys.some((key) => one.value(key) !== null));
-  const marks = present.map(({ name, mark, size, value }) => {
+  const radius = clamp(step / 2.4, 1.3, 3.4);
+  const marks = series.map(({ name, mark, size, value }) => {
     // One failing key among thousands must still catch the eye.
     const r = size * (name === "fail" ? Math.max(radius, 2.6) : radius);
     const d = keys.map((key, at) =>
@@ -108,52 +117,81 @@ function plotKeys(keys, runs, width) {
     );
     return svg("path", { class: name, d: d.join("") });
   });
-
-  const cursor = svg("path", { class: "cursor" });
-  const readout = html("p", { class: "readout" });
-  let current;
-  const point = (at) => {
-    current = Math.max(0, Math.min(keys.length - 1, at));
-    const key = keys[current];
-    cursor.setAttribute("d", `M${edge(current + 0.5)},${PLOT.top}V${floor}`);
-    const figures = [
-      `${runs.judged} ${figure(key.error)}`,
-      `${runs.yardstick} ${figure(key.eager)}`,
-      `limit ${figure(key.allowed)}`,
-    ].join(", ");
-    replaceContent(readout, html("b", {}, key.name), html("br"), `${key.verdict}: ${figures}`);
-  };
-  const pointermove = (event) => {
-    const box = event.currentTarget.getBoundingClientRect();
-    point(Math.floor((((event.clientX - box.left) * width) / box.width - PLOT.left) / step));
-  };
-  const keydown = (event) => point(current + ({ ArrowLeft: -1, ArrowRight: 1 }[event.key] ?? 0));
-
-  const label = `The errors of ${keys.length} keys, which the table below also gives`;
-  const picture = svg(
-    "svg",
-    {
-      class: "plot",
-      viewBox: `0 0 ${width} ${PLOT.height}`,
-      role: "img",
-      "aria-label": label,
-      tabindex: 0,
-      pointermove,
-      keydown,
-    },
-    ticks.flatMap(([text, height]) => [
+  const caption = { x: (width + PLOT.left) / 2, y: PLOT.height - 5, "text-anchor": "middle" };
+  const backdrop = [
+    ...ticks.flatMap(([text, height]) => [
       svg("path", { class: "grid", d: `M${PLOT.left},${height}H${width - PLOT.right}` }),
       svg("text", { x: PLOT.left - 6, y: height + 4, "text-anchor": "end" }, text),
     ]),
-    kindLabels(keys, edge),
-    limitShapes(keys, edge, y),
-    svg(
-      "text",
-      { x: (width + PLOT.left) / 2, y: PLOT.height - 5, "text-anchor": "middle" },
-      "keys, in model order",
-    ),
-    cursor,
-    marks,
+    ...kindLabels(keys, edge),
+    ...limitShapes(keys, edge, y),
+    svg("text", caption, "keys, in model order"),
+  ];
+  // A finger covers many keys, so it takes the nearest mark within reach, or else its column.
+  const keyAt = (left, top) => {
+    let [found, nearest] = [Math.floor((left - PLOT.left) / step), PLOT.reach];
+    for (const key of keys) {
+      const error = plottedError(key);
+      const distance = Math.hypot(edge(key.at + 0.5) - left, y(error) - top);
+      if (error !== null && distance < nearest) [found, nearest] = [key.at, distance];
+    }
+    return found;
+  };
+  return { backdrop, marks, edge, keyAt };
+}
+
+function keyReadout(key, runs) {
+  const figures = [
+    `${runs.judged} ${figure(key.error)}`,
+    `${runs.yardstick} ${figure(key.eager)}`,
+    `limit ${figure(key.allowed)}`,
+  ].join(", ");
+  return [html("b", {}, breakable(key.name)), html("br"), `${key.verdict}: ${figures}`];
+}
+
+function plotKeys(keys, runs) {
+  const series = seriesOf(runs).filter((one) => keys.some((key) => one.value(key) !== null));
+  const cursor = svg("path", { class: "cursor" });
+  const readout = html("p", { class: "readout" });
+  let current = keys.reduce((worst, key) => (key.rank < worst.rank ? key : worst)).at;
+  let layout;
+  const point = (at) => {
+    current = clamp(at, 0, keys.length - 1);
+    const left = layout.edge(current + 0.5);
+    cursor.setAttribute("d", `M${left},${PLOT.top}V${PLOT.height - PLOT.bottom}`);
+    replaceContent(readout, keyReadout(keys[current], runs));
+  };
+  const pick = (event) => {
+    const box = picture.getBoundingClientRect();
+    point(layout.keyAt(event.clientX - box.left, event.clientY - box.top));
+  };
+  const keydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!step || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    point(current + step);
+  };
+  const picture = svg("svg", {
+    class: "plot",
+    height: PLOT.height,
+    role: "img",
+    "aria-label": `The errors of ${count(keys.length, "key")}, which the table below also gives`,
+    tabindex: 0,
+    pointerdown: pick,
+    pointermove: pick,
+    keydown,
+  });
+  const draw = (width) => {
+    layout = layOutPlot(keys, series, width);
+    picture.setAttribute("viewBox", `0 0 ${width} ${PLOT.height}`);
+    replaceContent(picture, layout.backdrop, cursor, layout.marks);
+    point(current);
+  };
+  // Its true width is known once it is on the page, and before it is painted.
+  draw(byId("detail").clientWidth);
+  const observer = new ResizeObserver(([{ contentRect }]) =>
+    picture.isConnected ? draw(contentRect.width) : observer.disconnect(),
   );
-  return { node: html("figure", {}, plotLegend(present), picture, readout), point };
+  observer.observe(picture);
+  return { node: html("figure", {}, plotLegend(series), picture, readout), point };
 }
