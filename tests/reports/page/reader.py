@@ -63,6 +63,10 @@ class Page:
     def wait_for(self, text: str) -> None:
         self.wait_until(lambda: text in self.each("#detail")[0])
 
+    def wait_for_paint(self) -> None:
+        script = "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))"
+        self.browser.execute_async_script(script)
+
     def open(self, model: str) -> str:
         self.find(f'#grid a[title^="{CATEGORY}::{model}"]').click()
         self.wait_until(lambda: self.each("#detail h2")[0].startswith(model))
@@ -80,7 +84,9 @@ class Page:
 
     def tap(self, selector: str, aside: int = 0) -> None:
         """A finger, unlike a mouse, does not move there first."""
-        self.each(selector, "node.scrollIntoView({block: 'center'})")
+        script = "arguments[0].scrollIntoView({block: 'center'})"
+        self.browser.execute_script(script, self.find(selector))
+        self.wait_for_paint()
         box = self.box(selector)
         point = {"x": box["x"] + box["width"] / 2 + aside, "y": box["y"] + box["height"] / 2}
         for kind, points in (("touchStart", [point]), ("touchEnd", [])):

@@ -4,7 +4,6 @@ import math
 
 from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.common.keys import Keys
-from selenium.webdriver.support.ui import Select
 
 from pytest_e2e_accuracy.case import DTYPES, MODES
 from pytest_e2e_accuracy.result import Outcome, Status, Triage, Verdict
@@ -33,7 +32,7 @@ RUN = run(
 
 def test_the_heat_map_needs_no_colour_and_can_be_filtered(page):
     page.load(RUN)
-    assert page.each("#grid tbody tr", "[...node.cells].map(cell => cell.textContent)") == [
+    assert page.rows("#grid tbody tr") == [
         ["Albert", "✕ ∞*", "", "✓ 0.03"],
         ["T5", "✕ crash", "", ""],
         ["Bert", "↻ 0.03", "? lost", ""],
@@ -46,7 +45,7 @@ def test_the_heat_map_needs_no_colour_and_can_be_filtered(page):
     page.find("#outcomes .failed").click()
     assert page.each("#grid tbody th") == ["Albert", "T5"]
     page.find("#outcomes .failed").click()
-    Select(page.find("#mode")).select_by_visible_text("training")
+    page.choose("#mode", "training")
     assert page.find("#shown").text == "6 of 7 cases shown."
     page.find("#search").send_keys("DENSE.bias")
     assert page.each("#grid tbody th") == ["Bert"]
@@ -68,7 +67,7 @@ def test_a_case_plots_every_key_against_eager_and_the_limit(page):
     limit, failures, eager = (page.find(f".plot path.{n}").rect for n in ("limit", "fail", "eager"))
     assert failures["y"] + failures["height"] < limit["y"] < eager["y"]
 
-    Select(page.find(".controls select")).select_by_visible_text("model order")
+    page.choose(".controls select", "model order")
     page.find(".controls input").send_keys("n")
     assert page.each(".keys tbody tr", "node.className") == ["unchecked", "pass", "fail"]
 
@@ -106,7 +105,7 @@ def test_variants_have_rows_of_their_own_and_their_skips_must_be_asked_for(page)
     page.wait_for("A float16 training eager_device on cuda")
     assert page.each(".keys th")[2:4] == ["cuda eager", "cpu eager"]
     assert "compiled" not in page.find("#detail").text
-    Select(page.find("#variant")).select_by_visible_text("export")
+    page.choose("#variant", "export")
     assert page.each("#grid a", "node.className") == ["skipped"]
 
 
