@@ -19,6 +19,7 @@ from pytest_e2e_accuracy.variants import NO_VARIANT, obstacle
 
 MAX_JOBS = 256  # GitHub's limit for a matrix.
 MAX_MINUTES = 350  # GitHub ends a job after 360, and it still has to upload.
+MAX_JOB_MINUTES = 5 * 24 * 60  # On a self-hosted runner.
 
 
 def plain(text: str) -> str:
@@ -77,7 +78,9 @@ def main() -> None:
     device = inputs["DEVICE"].strip().casefold()
     if device in ("", "auto"):
         raise InputError("'device' must name a device, or a dead driver would pass on the CPU")
-    whole_number("timeout-minutes", inputs["MINUTES"], MAX_MINUTES)
+    minutes = whole_number("timeout-minutes", inputs["MINUTES"], MAX_MINUTES)
+    if whole_number("job-timeout-minutes", inputs["JOB_MINUTES"], MAX_JOB_MINUTES) <= minutes:
+        raise InputError("'job-timeout-minutes' must be over 'timeout-minutes', for the uploads")
     jobs = plan_jobs(
         suite_paths(inputs["SUITES"]),
         categories(device, inputs["DTYPES"], inputs["MODES"], inputs["VARIANTS"]),

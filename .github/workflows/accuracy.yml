@@ -36,6 +36,14 @@ on:
         description: The runners of the matrix, as JSON.
         type: string
         default: '"ubuntu-24.04"'
+      container:
+        description: The image that the matrix runs in. Empty uses the runner itself.
+        type: string
+        default: ""
+      container-options:
+        description: For docker create, such as --gpus all or --device /dev/dri.
+        type: string
+        default: ""
       python-version:
         description: The Python to set up for the matrix. Empty keeps the runner's own.
         type: string
@@ -56,6 +64,17 @@ on:
         description: The limit for one job's cases. What has finished by then is still reported.
         type: number
         default: 330
+      job-timeout-minutes:
+        description: The limit for a whole job of the matrix, with its setup and its uploads.
+        type: number
+        default: 360
+    secrets:
+      HF_TOKEN:
+        description: For gated models on the Hugging Face Hub.
+        required: false
+      SETUP_TOKEN:
+        description: For the setup script alone, such as a private package index's.
+        required: false
 
 permissions: {}
 
@@ -92,12 +111,17 @@ jobs:
           VARIANTS: ${{ inputs.variants }}
           SHARDS: ${{ inputs.shards }}
           MINUTES: ${{ inputs.timeout-minutes }}
+          JOB_MINUTES: ${{ inputs.job-timeout-minutes }}
         run: python3 .e2e-accuracy/.github/scripts/plan_matrix.py >> "$GITHUB_OUTPUT"
 
   check:
     name: ${{ matrix.part }}
     needs: plan
     runs-on: ${{ fromJSON(inputs.runs-on) }}
+    container:
+      image: ${{ inputs.container }}
+      options: ${{ inputs.container-options }}
+    timeout-minutes: ${{ inputs.job-timeout-minutes }}
     permissions:
       contents: read
     strategy:
@@ -121,6 +145,7 @@ jobs:
         if: inputs.setup != ''
         env:
           SETUP: ${{ inputs.setup }}
+          SETUP_TOKEN: ${{ secrets.SETUP_TOKEN }}
         run: bash -e -- "$SETUP"
       - name: Install the plugin
         run: python -m pip install ./.e2e-accuracy
@@ -137,7 +162,10 @@ jobs:
           DEVICE: ${{ inputs.device }}
           BASELINE: ${{ inputs.baseline }}
           ARGUMENTS: ${{ inputs.arguments }}
+          GIVEN_HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: |
+          # Without the secret, a runner's own token stays.
+          [[ -z $GIVEN_HF_TOKEN ]] || export HF_TOKEN=$GIVEN_HF_TOKEN
           mapfile -t arguments < <(grep '\S' <<< "$ARGUMENTS")
           # A line that a model prints must not be taken for a workflow command.
           token=$(python -c 'import secrets; print(secrets.token_hex())')

@@ -41,6 +41,7 @@ class WorkflowRun:
         values = {name: spec.get("default") for name, spec in INPUTS.items()} | inputs
         self.context = {f"inputs.{name}": value for name, value in values.items()}
         self.context |= {"github.token": "", "job.workflow_repository": "", "job.workflow_sha": ""}
+        self.context |= {"secrets.HF_TOKEN": "", "secrets.SETUP_TOKEN": ""}
 
     def plan(self):
         job = self._run_job("plan")

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 import yaml
 
+from pytest_e2e_accuracy.case import MODES
 from tests.workflows.runner import ACCURACY, INPUTS, ROOT, WORKFLOWS, WorkflowRun
 
 
@@ -24,6 +25,7 @@ def test_the_report_does_not_wait_for_a_green_matrix():
     assert ACCURACY["jobs"]["check"]["strategy"]["fail-fast"] is False
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="those two jobs run on Python 3.12")
 @pytest.mark.parametrize("module", ["plan_matrix", "pytest_e2e_accuracy.cli"])
 def test_planning_and_reporting_need_no_other_package(module, tmp_path):
     """The first job installs nothing, and the last one only msgspec."""
@@ -47,6 +49,27 @@ def test_this_repositorys_nightly_plans_the_whole_matrix(tmp_path):
     jobs = json.loads(outputs["matrix"])["include"]
     assert len({(job["dtype"], job["mode"], job["shard"]) for job in jobs}) == 5 * 2 * 2
     assert outputs["parts"].split() == [job["part"] for job in jobs]
+
+
+def test_a_pull_request_plans_two_short_jobs(tmp_path):
+    jobs = yaml.safe_load((WORKFLOWS / "pull-request.yml").read_text())["jobs"]
+    parts = WorkflowRun(tmp_path, 1, None, **jobs["quick"]["with"]).plan().outputs["parts"]
+    assert parts.split() == [f"huggingface_quick_bfloat16_{mode}_1of1" for mode in MODES]
+
+
+def test_each_secret_reaches_only_its_own_step(tmp_path):
+    (repository := tmp_path / "repository").mkdir()
+    (repository / "setup.sh").write_text('echo "setup has $SETUP_TOKEN/${HF_TOKEN-}."')
+    told = "print(f\"cases have {os.getenv('SETUP_TOKEN')}/{os.getenv('HF_TOKEN')}.\", flush=True)"
+    (repository / "pytest.py").write_text(f"import os; {told}")
+    inputs = {"device": "cpu", "dtypes": "float32", "modes": "training", "setup": "setup.sh"}
+    run = WorkflowRun(tmp_path, 1, repository, **inputs)
+    run.context |= {"secrets.HF_TOKEN": "hub", "secrets.SETUP_TOKEN": "index"}
+    run.plan()
+    (job,) = run.check()
+    assert "setup has index/" in job.log
+    assert "cases have None/hub." in job.log
+    assert "/hub." not in job.log.partition("cases have")[0]
 
 
 def test_a_variant_gets_jobs_only_where_it_applies(tmp_path):
@@ -78,6 +101,7 @@ def test_a_variant_gets_jobs_only_where_it_applies(tmp_path):
         ({"variants": "none,ddp", "modes": "inference"}, "ddp applies only to training"),
         ({"variants": "cudagraphs"}, "only to a cuda device"),
         ({"timeout-minutes": 600}, "from 1 to 350"),
+        ({"job-timeout-minutes": 60}, "must be over 'timeout-minutes'"),
         ({"timeout-minutes": 0.5}, "from 1 to 350"),
     ],
 )
