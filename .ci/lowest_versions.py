@@ -2,13 +2,14 @@
 
 import re
 import sys
-import tomllib
 from pathlib import Path
+
+import tomli
 
 # A build of several gigabytes, whose floor is a pre-release.
 NOT_PINNED = ("torch",)
 
-project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+project = tomli.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = (listed for name, listed in project["optional-dependencies"].items() if name != "dev")
 for listed in (project["dependencies"], *extras):
     for requirement in listed:
@@ -16,4 +17,4 @@ for listed in (project["dependencies"], *extras):
         if floor is None:
             sys.exit(f"pyproject.toml: {requirement!r} must start with NAME>=VERSION")
         if floor[1] not in NOT_PINNED:
-            print(f"{floor[1]}=={floor[2]}")
+            print(f"{floor[1]}=={floor[2]}", *requirement.partition(";")[1:])

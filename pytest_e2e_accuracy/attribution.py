@@ -12,6 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 PACKAGE = f"{Path(__file__).parent}{os.sep}"
 OUR_ERROR = "internal error of pytest-e2e-accuracy, not of the model or the compiler"
+LOST_CARD = "the card was lost"
 _BUILDERS = f"{PACKAGE}suites{os.sep}"
 _HANDOVERS: list[tuple[str, range]] = []
 

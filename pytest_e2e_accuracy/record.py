@@ -1,7 +1,9 @@
 """Plain data that crosses between processes, and into files, as JSON."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
+
+from pytest_e2e_accuracy.backports import Self
 
 
 class Record:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import Any, Self
+from typing import Any
 
 from pytest_e2e_accuracy.attribution import OUR_ERROR
+from pytest_e2e_accuracy.backports import Self, StrEnum
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.record import Record
 

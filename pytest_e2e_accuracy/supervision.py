@@ -40,6 +40,8 @@ class Supervision:
     """The index of the card to use; None for the one that the case's device names."""
     card_memory: int | None = None
     """The most bytes that one case may ever use on the card; None for all of it."""
+    card_is_integrated: bool = False
+    """What a case takes on the card, it takes from the host."""
     host_memory: int | None = None
     may_fork: bool = False
     """This process is a fresh fork, so one more fork works too, until it runs an operator."""

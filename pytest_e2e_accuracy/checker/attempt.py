@@ -114,6 +114,8 @@ def _make_room(case: Case, given: Given, progress: Progress) -> tuple[Case, sizi
             card_memory=supervision.card_memory
             or max(devices.card_memories(device).values(), default=0),
             host_memory=supervision.host_memory or psutil.virtual_memory().total,
+            card_is_integrated=supervision.card_is_integrated
+            or (supervision.card is None and devices.is_integrated(device)),
             measured=supervision.measured,
             sizes_too_large=supervision.sizes_too_large,
         )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import re
 import traceback
 
-from pytest_e2e_accuracy.attribution import OUR_ERROR, PACKAGE, is_ours
-from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
+from pytest_e2e_accuracy.attribution import LOST_CARD, OUR_ERROR, PACKAGE, is_ours
 from pytest_e2e_accuracy.checker.hardware.sizing import DoesNotFitError
+from pytest_e2e_accuracy.checker.hardware.troubles import (
+    is_lost_card,
+    is_out_of_memory,
+    is_the_cards,
+)
 from pytest_e2e_accuracy.checker.plan import NotApplicableError
 from pytest_e2e_accuracy.checker.randomness.tape import ReplayError
 from pytest_e2e_accuracy.checker.reference.runs import NoReferenceError
@@ -22,8 +25,6 @@ _STATUS_OF_PHASE = {
     "compiled": Status.FAIL_TO_RUN,
     "reference": Status.INCONCLUSIVE,
 }
-# A card tells of a kernel's fault at some later call, which may well be ours.
-_DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error|UR_RESULT_ERROR|CUBLAS_STATUS|Native API failed")
 
 
 class FailedElsewhereError(Exception):
@@ -53,9 +54,11 @@ def failed_attempt(error: BaseException, phase: str) -> Attempt:
     if isinstance(error, NoReferenceError) and error.__cause__ is not None:
         lead, error = "the model does not run in float64: ", error.__cause__
     message = f"{type(error).__name__}: {error}".strip()
+    message = "\n".join([message, *getattr(error, "__notes__", ())])
+    lead = f"{LOST_CARD}: " if is_lost_card(error) else lead
     if is_out_of_memory(error):
         return Attempt(Status.OOM, message, traceback=_foreign_traceback(error), phase=phase)
-    if is_ours(error) and not _DEVICE_FAULT.search(message):
+    if is_ours(error) and not is_the_cards(error):
         whole = "".join(traceback.format_exception(error))
         return Attempt(Status.CRASH, f"{OUR_ERROR}: {message}", traceback=whole, phase=phase)
     status = _STATUS_OF_PHASE[phase]

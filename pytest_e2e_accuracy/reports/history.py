@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -116,10 +116,10 @@ def _read(folder: Path) -> tuple[dict[_Series, list[_Record]], list[str]]:
 
 def _time(started: str, path: Path) -> datetime:
     try:
-        time = datetime.fromisoformat(started)
+        time = datetime.fromisoformat(started.replace("Z", "+00:00"))  # For Python 3.10.
     except ValueError:
         raise InputError(f'{path}: "started" must be an ISO 8601 time, not {started!r}') from None
-    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
 
 
 def _fingerprint(result: Result, started: datetime) -> int:

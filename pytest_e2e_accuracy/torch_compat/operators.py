@@ -119,6 +119,20 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return private(_TREE_MAP)(function, tree)
 
 
+def leaves(tree: Any) -> list[Any]:
+    return list(private("torch.utils._pytree:tree_leaves")(tree))
+
+
+def next_autograd_node() -> int:
+    """The number that the next node of this thread will get."""
+    return int(private("torch.autograd:_get_sequence_nr")())
+
+
+def running_autograd_node() -> int | None:
+    node = private("torch._C:_current_autograd_node")()
+    return None if node is None else int(node._sequence_nr())
+
+
 def is_in_backward() -> bool:
     return bool(private("torch._C:_current_graph_task_id")() != -1)
 

@@ -20,11 +20,12 @@ from pytest_e2e_accuracy.triage.kernels.finder import KernelFindings, find_kerne
 from pytest_e2e_accuracy.triage.lab import Effect, Experiment, Lab, OutOfTimeError
 from pytest_e2e_accuracy.triage.model_map import Submodule, is_within
 from pytest_e2e_accuracy.triage.modules import ModuleSearch
+from pytest_e2e_accuracy.triage.operators.finder import find_operator
 from pytest_e2e_accuracy.triage.repro import delivery, script
 from pytest_e2e_accuracy.triage.repro.search import ReproSearch
 from pytest_e2e_accuracy.triage.settings import SettingSearch
 from pytest_e2e_accuracy.triage.symptoms import label
-from pytest_e2e_accuracy.variants import reach, simpler
+from pytest_e2e_accuracy.variants import parts, reach, simpler
 
 _NO_COMPILER = "The compiler is not involved: the model fails in eager mode."
 _LIMIT_OF_REACH = {
@@ -59,13 +60,39 @@ class _Hunt:
 
     def run(self) -> Triage:
         self._step("Whether it repeats", self._repeat, 1)
-        if self.found.failed_runs and self.found.stage is None:
+        if self.found.failed_runs and self._suspects_the_device:
+            self._step("The operator", self._find_operator, 1)
+            self._write_report()
+        elif self.found.failed_runs and self.found.stage is None:
             self._step("Whether the variant matters", self._simplify_variant, 0.5)
             self._narrow_down()
             self._note(cause=self._cause())
             self._write_report()
         self._note(seconds=round(self.lab.elapsed, 1))
         return self.found
+
+    @property
+    def _suspects_the_device(self) -> bool:
+        return "eager_device" in parts(self.lab.case.variant)
+
+    def _find_operator(self) -> None:
+        self._note(stage="eager_device", direction=stages.find_direction(self.survey))
+        found = find_operator(self.lab)
+        self.survey.journal.add("environment", found.journal.last("environment", {}))
+        self._note(*found.notes)
+        if (guilty := found.guilty) is None:
+            return
+        self._note(kernel=guilty.operator, direction=guilty.direction)
+        self._note(cause=f"eager_device: {guilty.operator}")
+        modules = (m for m in found.journal.last("modules") if is_within(guilty.module, m["path"]))
+        self._note_module(max(modules, key=lambda module: len(module["path"])))
+        path = Path(guilty.script)
+        bare = path.read_text(encoding="utf-8")
+        path.write_text(script.with_imports(bare, self.lab.case.imports), encoding="utf-8")
+        if repro := delivery.deliver(self.lab, path, bare, self.evidence):
+            self._keep_repro(repro)
+        else:
+            self._note("Run alone in a fresh process, the operator did not fail.")
 
     def _narrow_down(self) -> None:
         variant = self.lab.case.variant
@@ -273,8 +300,8 @@ class _Hunt:
             return f"{found.stage}: {found.setting}"
         if found.module_class is None and (variant := self.lab.case.variant):
             return f"{found.stage}: wrong only under {variant}"
-        parts = (f"{found.stage}:", found.direction, "kernel" * bool(found.kernel), "of")
-        return found.module_class and " ".join(filter(None, (*parts, found.module_class)))
+        words = (f"{found.stage}:", found.direction, "kernel" * bool(found.kernel), "of")
+        return found.module_class and " ".join(filter(None, (*words, found.module_class)))
 
     def _write_report(self) -> None:
         lab, path = self.lab, self.evidence / "bug_report.md"

@@ -38,3 +38,41 @@ def was_overrun(tensor: Any) -> bool:
     was_hit = bool((guard != 0xA5).any())
     guard.fill_(0xA5)
     return was_hit
+
+
+def saved_tensor(value: Any) -> Any:
+    """A tensor as its memory on the host and its layout, since a kernel may misread either."""
+    if isinstance(value, torch.Generator):
+        return None
+    if isinstance(value, torch.memory_format | torch.layout):
+        return {"constant": str(value).removeprefix("torch.")}
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape, strides, offset = tuple(value.shape), value.stride(), int(value.storage_offset())
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = value.detach().as_strided((offset + last + 1 if value.numel() else 0,), (1,), 0)
+    layout = (shape, strides, offset if value.numel() else 0)
+    return {"memory": memory.to("cpu", copy=True), "layout": layout, "stays": value.is_cpu}
+
+
+def call_saved(operator: Any, saved: Any, device: str) -> list[Any]:
+    """The operator's outputs, and then its tensor arguments as it left them."""
+    tensors = []
+
+    def load(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [load(item) for item in value]
+        if isinstance(value, torch.device):
+            return value if value.type == "cpu" else torch.device(device)
+        if not isinstance(value, dict):
+            return value
+        if "constant" in value:
+            return getattr(torch, value["constant"])
+        memory = value["memory"].to("cpu" if value["stays"] else device, copy=True)
+        tensors.append(memory.as_strided(*value["layout"]))
+        return tensors[-1]
+
+    args, kwargs = saved
+    result = operator(*load(args), **{name: load(value) for name, value in kwargs.items()})
+    results = result if isinstance(result, list | tuple) else [result]
+    return [each for each in results if isinstance(each, torch.Tensor)] + tensors

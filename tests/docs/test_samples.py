@@ -8,6 +8,8 @@ import pytest
 import torch
 import yaml
 
+from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory
+from pytest_e2e_accuracy.device_kinds import KINDS
 from tests.docs.pages import examples
 from tests.workflows.runner import INPUTS, WorkflowRun
 
@@ -25,6 +27,7 @@ def test_no_sample_is_of_a_kind_that_nothing_here_runs():
     for text in ("def test_", "def build()", "def pytest_e2e_suites", "def build(case)"):
         run += python_with(text)
     run += python_with("def forward(input_") + python_with("assert_accurate(")
+    run += python_with("DeviceKind(")
     assert [str(example) for example in examples() if example not in run] == []
 
 
@@ -49,6 +52,13 @@ def test_a_script(capsys):
     for example in python_with("assert_accurate("):
         exec(example.text, {})
         assert capsys.readouterr().out == "pass []\n"
+
+
+def test_a_vendors_kind_of_device(monkeypatch):
+    monkeypatch.setitem(KINDS, "acme", None)
+    [example] = python_with("DeviceKind(")
+    exec(example.text, {})
+    assert is_out_of_memory(RuntimeError("error 7: ACME_FULL"))
 
 
 def test_the_graph_of_a_repro():

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
 import xml.etree.ElementTree as ET
@@ -78,7 +79,7 @@ class Project:
     def start(self, *args, env=None, under=()):
         """`under` is a command that runs pytest's."""
         return subprocess.Popen(
-            [*under, sys.executable, "-P", "-m", "pytest", *args],
+            [*under, sys.executable, Path(sysconfig.get_path("scripts"), "pytest"), *args],
             cwd=self.path,
             env={**clean_environ(), "COLUMNS": "200", **(env or {})},
             stdin=subprocess.PIPE,

@@ -231,5 +231,5 @@ def _naming(edge: str) -> Iterator[None]:
         yield
     except Exception as error:
         if edge:
-            error.add_note(f"The call had {edge}.")
+            vars(error).setdefault("__notes__", []).append(f"The call had {edge}.")
         raise

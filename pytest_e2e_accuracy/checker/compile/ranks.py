@@ -70,8 +70,9 @@ def compiled_on_ranks(
     limits = Supervision(supervision.evidence, card_memory=supervision.card_memory)
 
     def run(plan: Plan) -> CompiledRun:
-        cards = 0 if plan.device == devices.CPU else torch.accelerator.device_count()
+        cards = 0 if plan.device == devices.CPU else devices.card_count(plan.device)
         own_cards = cards >= case.ranks and ":" not in case.device
+        _collectives(plan.device, own_cards)
         order = Order.of(replace(case, size=progress.size), plan, own_cards)
         progress.turns.begin("compiled")
         answers, peaks = zip(*ranks.run(order), strict=True)
@@ -128,11 +129,10 @@ def _join(limits: Supervision, rank: Rank, order: Order) -> torch.device:
     """Takes a device and joins the group."""
     backends.import_modules(order.case.imports)
     torch.set_num_threads(1)
-    device, limit, collectives = order.plan.device, limits.card_memory, "gloo"
+    device, limit = order.plan.device, limits.card_memory
     if order.own_cards:
-        index = (device.index + rank.number) % torch.accelerator.device_count()
+        index = (device.index + rank.number) % devices.card_count(device)
         device = torch.device(device.type, index)
-        collectives = dist.get_default_backend_for_device(device)
     elif limit is not None:
         limit //= order.case.ranks
     device = devices.claim_card(device, None, limit)
@@ -140,8 +140,18 @@ def _join(limits: Supervision, rank: Rank, order: Order) -> torch.device:
     # Otherwise gloo looks up the machine's name, and listens on the network.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     meeting = f"file://{rank.folder / 'store'}"
+    collectives = _collectives(device, order.own_cards)
     dist.init_process_group(collectives, meeting, rank=rank.number, world_size=order.case.ranks)
     return device
+
+
+def _collectives(device: torch.device, own_cards: bool) -> str:
+    name = dist.Backend.default_device_backend_map.get(device.type, "") if own_cards else "gloo"
+    if device.type not in dist.Backend.backend_capability.get(name, ()):
+        if own_cards:
+            raise NotApplicableError(f"torch.distributed has no collectives for {device.type}")
+        raise NotApplicableError(f"ranks cannot share one {device.type}: each needs a card")
+    return name
 
 
 def _on_any_rank(happened: bool) -> bool:

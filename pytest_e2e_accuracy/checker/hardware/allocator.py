@@ -15,21 +15,6 @@ from pytest_e2e_accuracy.torch_compat import operators
 
 _FEW_BYTES = 32 * 2**20
 _FRAGMENTATION = 1.25
-# Libraries that allocate for themselves raise plain RuntimeErrors.
-_OUT_OF_MEMORY_TEXTS = (
-    "out of memory",
-    "can't allocate memory",
-    "_ALLOC_FAILED",
-    "OUT_OF_DEVICE_MEMORY",
-    "OUT_OF_HOST_MEMORY",
-    "OUT_OF_RESOURCES",
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(t in str(error) for t in _OUT_OF_MEMORY_TEXTS)
 
 
 def allocator_of(device: torch.device, supervision: Supervision) -> Allocator | None:

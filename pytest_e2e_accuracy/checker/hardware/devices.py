@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
+from pytest_e2e_accuracy.device_kinds import KINDS, kind_of
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 
 CPU = torch.device("cpu")
+BOUNDLESS = 2**60
+"""The memory of a card that does not say. Only a cap on cases holds it back."""
 
 
 def resolve_device(name: str) -> torch.device:
@@ -16,15 +20,14 @@ def resolve_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        known = ["cpu", "cuda", "xpu", "mps", *([accelerator.type] if accelerator else [])]
+        known = [*KINDS, *([accelerator.type] if accelerator else [])]
         raise InputError(f"unknown device {name!r}{did_you_mean(name, known)}") from None
     if device.type == "cpu":
         return CPU
     if accelerator is None or accelerator.type != device.type:
         present = f"cpu and {accelerator.type}" if accelerator else "only cpu"
         raise InputError(f"device {name!r} is missing: torch {torch.__version__} sees {present}")
-    count = torch.accelerator.device_count()
-    if device.index is not None and device.index >= count:
+    if device.index is not None and device.index >= (count := card_count(device)):
         raise InputError(f"device {name!r} is missing: torch sees {count} of type {device.type}")
     return device
 
@@ -51,15 +54,40 @@ def has_float64(device: torch.device) -> bool:
     try:
         one = torch.ones(2, 2, dtype=torch.float64, device=device)
         return bool((((one + 2.0**-40) @ one) - 2).cpu()[0, 0] == 2.0**-39)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        if is_trouble(error):
+            raise
         return False
+
+
+def card_count(device: torch.device) -> int:
+    if kind_of(device.type).counts_late:
+        try:
+            torch.get_device_module(device).init()
+        except RuntimeError as error:
+            raise InputError(f"the runtime of {device.type} does not start: {error}") from error
+    return torch.accelerator.device_count()
+
+
+def properties_of(device: torch.device, index: int) -> object:
+    get = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return get(index) if get else None
+
+
+def is_integrated(card: torch.device) -> bool:
+    """Whether its memory is the host's."""
+    if card.type == "cpu":
+        return False
+    properties = properties_of(card, card.index or 0)
+    flags = (getattr(properties, name, False) for name in ("is_integrated", "is_integrated_gpu"))
+    return kind_of(card.type).is_integrated or any(flags)
 
 
 def card_memories(device: torch.device) -> dict[int, int]:
     """The total bytes of each card that `device` may mean."""
     if device.type == "cpu":
         return {}
-    indices = range(torch.accelerator.device_count()) if device.index is None else [device.index]
+    indices = range(card_count(device)) if device.index is None else [device.index]
     return {index: _total_memory(device, index) for index in indices}
 
 
@@ -83,7 +111,7 @@ def claim_card(device: torch.device, card: int | None, limit: int | None) -> tor
 
 
 def _total_memory(device: torch.device, index: int) -> int:
-    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
-    total = getattr(properties(index), "total_memory", None) if properties else None
-    # A card that does not say is taken as boundless, and is held back by a cap on cases alone.
-    return int(total) if total else 2**60
+    if total := getattr(properties_of(device, index), "total_memory", None):
+        return int(total)
+    recommended = getattr(torch.get_device_module(device), "recommended_max_memory", None)
+    return int(recommended()) if recommended else BOUNDLESS

@@ -8,7 +8,6 @@ import os
 import platform
 import re
 import subprocess
-import sys
 from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
@@ -17,12 +16,14 @@ from typing import Any
 import torch
 from packaging.utils import canonicalize_name
 
+from pytest_e2e_accuracy.checker.hardware.devices import properties_of
+from pytest_e2e_accuracy.checker.hardware.toolchain import compiler_for
+from pytest_e2e_accuracy.device_kinds import KINDS
+
 # Results get published, so only variables known to steer compilers and devices are recorded.
-_ALLOWED_VARIABLES = re.compile(
-    r"(TORCHINDUCTOR|TORCHDYNAMO|TORCH_COMPILE|TRITON|ONEDNN|DNNL|SYCL|IGC|OMP|KMP)_\w+"
-    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|ZE_AFFINITY_MASK|ZE_FLAT_DEVICE_HIERARCHY"
-    r"|ONEAPI_DEVICE_SELECTOR|CUDA_LAUNCH_BLOCKING|CUBLAS_WORKSPACE_CONFIG|NVIDIA_TF32_OVERRIDE"
-    r"|PYTORCH_(\w+_)?ALLOC_CONF|TORCH_LOGS|ATEN_CPU_CAPABILITY|MKL_NUM_THREADS|MKL_CBWR|CC|CXX"
+_COMMON_VARIABLES = (
+    r"(TORCHINDUCTOR|TORCHDYNAMO|TORCH_COMPILE|TRITON)_\w+"
+    r"|PYTORCH_(\w+_)?ALLOC_CONF|TORCH_LOGS|CC|CXX"
 )
 # The cache folders are the run's own, and differ every time.
 _WITHHELD_VARIABLES = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|KEY|URL|HOST|CACHE_DIR")
@@ -33,8 +34,9 @@ def describe(device: torch.device, cards: Collection[int]) -> dict[str, Any]:
     # Vendors ship Triton under names of their own, such as triton-xpu and pytorch-triton-rocm.
     tritons = (name for name in installed if re.fullmatch(r"(pytorch-)?triton(-\w+)?", name))
     triton = next((installed[name] for name in tritons if _holds(installed[name], "triton")), None)
-    properties = _card_properties(device, min(cards)) if cards else None
+    properties = properties_of(device, min(cards)) if cards else None
     cpu = _cpu_name()
+    allowed = "|".join([_COMMON_VARIABLES, *(kind.variables for kind in KINDS.values())])
     return {
         "torch": {"version": str(torch.__version__), "commit": torch.version.git_version},
         "triton": _release(triton),
@@ -48,11 +50,11 @@ def describe(device: torch.device, cards: Collection[int]) -> dict[str, Any]:
         "os": _operating_system(),
         "kernel": platform.release(),
         "cpu": cpu,
-        "cxx": _first_line(cxx_command(), "--version"),
+        "cxx": _first_line(compiler_for("C++"), "--version"),
         "variables": {
             name: value
             for name, value in sorted(os.environ.items())
-            if _ALLOWED_VARIABLES.fullmatch(name) and not _WITHHELD_VARIABLES.search(name)
+            if re.fullmatch(allowed, name) and not _WITHHELD_VARIABLES.search(name)
         },
     }
 
@@ -62,11 +64,6 @@ def versions(environment: dict[str, Any]) -> dict[str, str]:
     main = {name: environment[name]["version"] for name in ("torch", "triton", "transformers")}
     found = {name: version for name, version in main.items() if version}
     return {**environment["packages"], **found, "python": environment["python"]}
-
-
-def cxx_command() -> str:
-    """The C++ compiler that Inductor will call."""
-    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 
 def _distributions() -> dict[str, metadata.Distribution]:
@@ -97,11 +94,6 @@ def _commit(distribution: metadata.Distribution) -> str | None:
         commit = _first_line("git", "-C", checkout, "rev-parse", "HEAD")
     in_version = re.search(r"\+(?:.*git|g)?([0-9a-f]{7,40})\b", distribution.version)
     return commit or (in_version[1] if in_version else None)
-
-
-def _card_properties(device: torch.device, index: int) -> object:
-    get = getattr(torch.get_device_module(device), "get_device_properties", None)
-    return get(index) if get else None
 
 
 def _driver(device: torch.device, properties: object) -> str | None:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,10 +11,18 @@ import torch
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.compile import backends
 from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
-from pytest_e2e_accuracy.checker.hardware import devices, environment
+from pytest_e2e_accuracy.checker.hardware import devices, environment, toolchain
+from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory
 from pytest_e2e_accuracy.errors import InputError
 
-_SMALL_PROGRAM = "#include <cstdint>\nstd::int64_t answer() { return 1; }\n"
+
+@dataclass
+class Cards:
+    working: dict[int, int] = field(default_factory=dict)
+    """The bytes of each. One that another program has filled may be free in a minute."""
+    idle: list[int] = field(default_factory=list)
+    """Those with room to compute."""
+    faults: list[str] = field(default_factory=list)
 
 
 def probe(case: Case) -> dict[str, Any]:
@@ -36,28 +40,34 @@ def probe(case: Case) -> dict[str, Any]:
         device = devices.resolve_device(case.device)
         _validate_suite(case)
         _use_threads()
-        cards, warnings = _working_cards(device)
+        tried = try_cards(device)
+        cards, warnings = tried.working, tried.faults
         if warnings:
             doubt = warnings[0]
             if not cards:
                 raise InputError("\n".join(warnings))
-        if cards:
-            devices.claim_card(device, min(cards), None)
-        reference = devices.resolve_reference_device(case.reference_device, device)
-        if case.backend == "inductor":
-            _require_compiler(device)
+        if tried.idle:
+            devices.claim_card(device, min(tried.idle), None)
+        reference = case.reference_device
+        if tried.idle or not cards:  # A full card cannot show whether it has float64.
+            reference = str(devices.resolve_reference_device(reference, device))
+        if case.backend == "inductor" and (lacks := toolchain.lacks(device)):
+            raise InputError("\n".join(lacks))
     except InputError as error:
         return {"error": str(error), "doubt": doubt}
     if missing and case.device == "auto":
         warnings.append(f"torch was built for {missing} but finds no such device: using the CPU")
+    full = (index for index in cards if index not in tried.idle)
+    warnings += [f"{device.type}:{index} is full: another program holds it" for index in full]
     described = environment.describe(device, cards)
     return {
         "device": str(device),
-        "reference_device": str(reference),
+        "reference_device": reference,
         "environment": described,
         "versions": environment.versions(described),
         "warnings": warnings,
         "cards": list(cards.items()),
+        "is_integrated": any(devices.is_integrated(torch.device(device.type, n)) for n in cards),
         "doubt": doubt,
     }
 
@@ -68,8 +78,14 @@ def touch_card(case: Case, card: int | None) -> None:
     try:
         _compute_on(devices.claim_card(devices.resolve_device(case.device), card, None))
     except RuntimeError as error:
-        if "out of memory" not in str(error).lower():  # Other cases may have filled it.
+        if not is_out_of_memory(error):  # Other cases may have filled it.
             raise
+
+
+def fault_of_the_toolchain(case: Case, card: int | None) -> str | None:
+    backends.import_modules(case.imports)
+    device = devices.claim_card(devices.resolve_device(case.device), card, None)
+    return toolchain.fault_of_a_tiny_kernel(device, "inductor")
 
 
 def _validate_suite(case: Case) -> None:
@@ -79,17 +95,22 @@ def _validate_suite(case: Case) -> None:
             validate(case)
 
 
-def _working_cards(device: torch.device) -> tuple[dict[int, int], list[str]]:
-    cards, faults = {}, []
+def try_cards(device: torch.device) -> Cards:
+    cards = Cards()
     for index, memory in devices.card_memories(device).items():
         card = torch.device(device.type, index)
         try:
             _compute_on(card)
         except RuntimeError as error:
-            faults.append(f"{card} does not work, and gets no cases: {error}".partition("\n")[0])
+            if is_out_of_memory(error):
+                cards.working[index] = memory
+            else:
+                fault = f"{card} does not work, and gets no cases: {error}"
+                cards.faults.append(fault.partition("\n")[0])
         else:
-            cards[index] = memory
-    return cards, faults
+            cards.working[index] = memory
+            cards.idle.append(index)
+    return cards
 
 
 def _compute_on(device: torch.device) -> None:
@@ -102,34 +123,3 @@ def _use_threads() -> None:
     """This hangs in the fork of a process that has used OpenMP."""
     torch.set_num_threads(2)
     torch.ones(2**18).exp()
-
-
-def _require_compiler(device: torch.device) -> None:
-    if device.type == "cuda":
-        # Triton builds its launchers in C.
-        names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-        if not any(map(shutil.which, names)):
-            raise InputError("Triton needs a C compiler and finds none: install gcc, or set CC")
-    elif device.type == "cpu":
-        compiler = environment.cxx_command()
-        if fault := _fault_of(compiler):
-            raise InputError(
-                f"Inductor needs a working C++ compiler, and {compiler!r} {fault}: "
-                "install g++ or clang++, or name one in CXX"
-            )
-
-
-def _fault_of(compiler: str) -> str | None:
-    if not shutil.which(compiler):
-        return "was not found"
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(folder, "small.cpp"), Path(folder, "small.so")
-        source.write_text(_SMALL_PROGRAM)
-        command = [compiler, "-shared", "-fPIC", str(source), "-o", str(library)]
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        except OSError as error:
-            return f"does not start ({error})"
-        if done.returncode or not library.exists():
-            return f"cannot build a library ({done.stderr.strip() or 'it printed nothing'})"
-    return None

@@ -51,7 +51,9 @@ def size_case(
         guess = {**estimate(case, _UNKNOWN_MODEL, device, reference_device), "host": 0, "card": 0}
         measured = supervision.measured.get("full", {})
         peaks = measured["peaks"] if measured.get("dtype") == case.dtype else {}
-        return Sizing("full", reference_device, guess | _with_margin(peaks), is_a_guess=True)
+        needs = guess | _with_margin(peaks)
+        needs["host"] += needs["card"] * supervision.card_is_integrated
+        return Sizing("full", reference_device, needs, is_a_guess=True)
     if case.size != "auto":
         choices = [(case.size, reference_device)]
     elif device == CPU:
@@ -69,6 +71,7 @@ def size_case(
         needs = _corrected(
             sized, _under_variants(footprint(sized), case), device, reference, measured
         )
+        needs["host"] += needs.get("card", 0) * supervision.card_is_integrated
         shortfall = _shortfall(size, needs, supervision)
         if shortfall is None and ran_out:
             shortfall, ran_out = f"at size {size} it ran out of memory", ran_out - 1

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import torch
 
-from pytest_e2e_accuracy.checker.hardware.allocator import Allocator, is_out_of_memory
+from pytest_e2e_accuracy.checker.hardware.allocator import Allocator
+from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory
 from pytest_e2e_accuracy.result import Stage
 from pytest_e2e_accuracy.supervision import Grant, Supervision
 

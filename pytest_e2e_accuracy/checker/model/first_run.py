@@ -11,7 +11,7 @@ from itertools import product
 import torch
 
 from pytest_e2e_accuracy.attribution import is_ours
-from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, on_host
 from pytest_e2e_accuracy.checker.model.other_inputs import fresh_inputs, kept_inputs
@@ -65,7 +65,7 @@ def with_call_if_accepted(plan: Plan, inputs: Inputs, edge: str = "") -> Plan | 
     try:
         before, after = (_not_finite(instance.run(call)) for call in longer.calls[-2:])
     except Exception as error:
-        if is_out_of_memory(error) or is_ours(error):
+        if is_trouble(error) or is_ours(error):
             raise
         return None
     return longer if after <= before else None
@@ -79,7 +79,7 @@ def _accepted(plan: Plan, is_scaled: bool) -> tuple[Plan, _Trial]:
         try:
             _run_calls(candidate, trial, is_scaled)
         except Exception as error:
-            if is_out_of_memory(error) or is_ours(error):
+            if is_trouble(error) or is_ours(error):
                 raise
             if first.training and first.input_gradients and _NO_DERIVATIVE.search(str(error)):
                 # A float input may be a mask, a weight or a target.

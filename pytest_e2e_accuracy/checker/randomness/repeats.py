@@ -20,7 +20,7 @@ def _sample(draw: Draw) -> bytes:
     """Empty where chance could well repeat it."""
     if (drawn := draw.values if draw.mask is None else draw.mask) is None or drawn.is_complex():
         return b""
-    sample = drawn.detach().flatten()[:_SAMPLE].double()
+    sample = drawn.detach().flatten()[:_SAMPLE].cpu().double()
     counts = sample.unique(return_counts=True)[1]
     orders = math.lgamma(len(sample) + 1) - float(counts.double().add(1).lgamma().sum())
     return sample.numpy().tobytes() if orders > _BITS_BEYOND_CHANCE * math.log(2) else b""

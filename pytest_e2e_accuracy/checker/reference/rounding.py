@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.attribution import runs_their_code
-from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.torch_compat.operators import (
     CAST,
@@ -128,7 +128,7 @@ class _RandomRounding(OperatorMode):
         try:
             return _as_list(operator(*wide_args, **wide_kwargs))
         except RuntimeError as error:  # Some kernels exist in few dtypes.
-            if is_out_of_memory(error):
+            if is_trouble(error):
                 raise
             return None
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
 from pytest_e2e_accuracy.checker.model.precision import FLOAT64
 from pytest_e2e_accuracy.checker.model.tensors import is_large, named_tensors
@@ -95,7 +95,7 @@ class ReferenceRuns:
                 instance = plan.instance(FLOAT64, device, weights, step=self._step)
                 observation = self._observe("reference", instance, arithmetic)
             except Exception as error:
-                if is_out_of_memory(error):
+                if is_trouble(error):
                     raise
                 first_error = first_error or (None if lean else error)
             else:
@@ -122,7 +122,7 @@ class ReferenceRuns:
         try:
             return self._observe("", instance, random_rounding(plan.precision, seed=sample))
         except (RuntimeError, ValueError, AssertionError, ReplayError) as error:
-            if is_out_of_memory(error):
+            if is_trouble(error):
                 raise
             return {}  # Noise can trip a model's own checks. Fewer samples only tighten the bound.
 

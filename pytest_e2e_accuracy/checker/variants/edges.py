@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import is_ours
 from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
-from pytest_e2e_accuracy.checker.hardware.allocator import is_out_of_memory
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.edge_inputs import floats_of, out_of_range, valid_edges
 from pytest_e2e_accuracy.checker.model.first_run import with_call_if_accepted
@@ -107,7 +107,7 @@ def _must_refuse_or_not_care(
     if isinstance(usual, str) or isinstance(again, str) or isinstance(changed, str):
         return None
     for name in (name for name, seen in usual.items() if seen.kind == "gradient"):
-        value, *others = (run[name].value.double() for run in (usual, again, changed))
+        value, *others = (run[name].value.cpu().double() for run in (usual, again, changed))
         # A model with state moves on by itself, and a gradient that should be zero is all noise.
         drift, jump = (float(torch.dist(value, other)) for other in others)
         if jump > _MORE_THAN_ROUNDING * float(value.norm()) + 10 * drift:
@@ -126,7 +126,7 @@ def _outcome(instance: Instance, call: Call, overwritten: str = "") -> Observati
     try:
         return on_host(instance.run(call, before_backward=overwrite))
     except Exception as error:
-        if is_out_of_memory(error) or is_ours(error):
+        if is_trouble(error) or is_ours(error):
             raise
         return textwrap.shorten(f"{type(error).__name__}: {error}", 100, placeholder="...")
 

@@ -11,7 +11,9 @@ import torch
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.attempt import check_case
+from pytest_e2e_accuracy.checker.hardware import checkup
 from pytest_e2e_accuracy.checker.hardware import probe as probing
+from pytest_e2e_accuracy.isolation.child.card_count import counted_elsewhere
 from pytest_e2e_accuracy.isolation.child.life import SharedSupervision
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.supervision import Supervision
@@ -20,6 +22,7 @@ from pytest_e2e_accuracy.torch_compat import configs, warm_up
 Data = dict[str, Any]
 
 
+@counted_elsewhere()
 def preload(builder: str) -> None:
     # Threads do not survive a fork, and OpenMP would wait for them for ever.
     torch.set_num_threads(1)
@@ -30,6 +33,7 @@ def preload(builder: str) -> None:
         module.warm_up()
 
 
+@counted_elsewhere()
 def preload_for_inductor(on_cpu: bool) -> None:
     if on_cpu:
         warm_up.probe_instruction_sets()
@@ -44,6 +48,14 @@ def probe(supervision: Supervision, case: Data) -> Data:
 
 def touch_card(supervision: Supervision, case: Data) -> None:
     probing.touch_card(Case.from_json(case), supervision.card)
+
+
+def try_toolchain(supervision: Supervision, case: Data) -> str | None:
+    return probing.fault_of_the_toolchain(Case.from_json(case), supervision.card)
+
+
+def examine(supervision: Supervision, case: Data) -> list[checkup.Item]:
+    return checkup.examine(Case.from_json(case))
 
 
 def check(supervision: SharedSupervision, case: Data) -> Data:

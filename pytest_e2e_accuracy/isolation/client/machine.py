@@ -53,6 +53,8 @@ class Probe:
     warnings: list[str] = field(default_factory=list)
     cards: list[tuple[int, int]] = field(default_factory=list)
     """The index and bytes of each card that works."""
+    is_integrated: bool = False
+    """The cards' memory is the host's."""
 
 
 class Machine:
@@ -112,6 +114,7 @@ class Machine:
                 job = self._job("check", case, timeout, evidence=staging, probe=probe)
                 remedies = {
                     "may_park": bool(probe.cards) and not options.unparked,
+                    "card_is_integrated": probe.is_integrated,
                     "sizes_too_large": options.sizes_too_large,
                 }
                 job = replace(job, supervision={**job.supervision, **remedies})
@@ -142,6 +145,24 @@ class Machine:
         if ending.returned:
             return Triage.from_json(ending.value)
         return Triage(notes=[f"Triage stopped: {ending.cause}"], seconds=ending.seconds)
+
+    def fault_of_the_toolchain(self, case: Case) -> str | None:
+        """Why Inductor compiles nothing at all here, if so. It takes as long as a small case."""
+        probe = self.probe(case)
+        job = self._job("try_toolchain", case, _TIME_TO_PROBE, probe=probe)
+        job = replace(job, supervision={"card": min(dict(probe.cards), default=None)})
+        fault: str | None = self._ask_once(job)["value"]
+        return fault
+
+    def examine(self, case: Case) -> list[Any]:
+        """The doctor's items."""
+        answer = self._ask_once(self._job("examine", case, _TIME_TO_PROBE), spawn=True)
+        if answer["cause"]:
+            raise InputError(f"cannot use torch on this machine: {answer['cause']}")
+        return list(answer["value"])
+
+    def _ask_once(self, job: Job, spawn: bool = False) -> Message:
+        return self._ask_until_answered({"kind": "ask_once", "job": vars(job), "spawn": spawn})
 
     def _probe_request(self, case: Case) -> Message:
         settings = Case("", "", **{name: getattr(case, name) for name in _PROBED_SETTINGS})

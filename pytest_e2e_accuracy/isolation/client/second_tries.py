@@ -8,8 +8,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from pytest_e2e_accuracy.attribution import OUR_ERROR
+from pytest_e2e_accuracy.attribution import LOST_CARD, OUR_ERROR
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.device_kinds import KINDS
 from pytest_e2e_accuracy.isolation.child.output import is_stack_dump
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Alone
@@ -22,7 +23,9 @@ _STOPPED_SHORT = (
     Status.CRASH,
     Status.TIMEOUT,
 )
-_DEVICE_LOST = re.compile(r"device[ _]lost|busy or unavailable|unspecified launch failure", re.I)
+# A process that died with its card has only its last output to tell.
+_LOST_TEXTS = [text for kind in KINDS.values() for text in kind.lost]
+_DEVICE_LOST = re.compile("|".join(map(re.escape, _LOST_TEXTS)), re.I)
 _NO_SPACE = re.compile(r"No space left on device|Disk quota exceeded")
 _FULL_DISK = "the disk is full: free some space under TMPDIR"
 _DAMAGED_FILE = re.compile(r"file too short|invalid ELF header|cannot read file data")
@@ -106,7 +109,8 @@ def _retry_alone(attempt: Attempt, around: Circumstances, card_was_lost: bool) -
         return Retry("beside other cases", alone="card")
     if around.shared_machine and around.kernel_killed_for_memory and stopped_short(attempt):
         return Retry("while the host was out of memory", alone="machine")
-    if card_was_lost or (around.shared_card and _DEVICE_LOST.search(attempt.message)):
+    is_told = attempt.message.startswith(LOST_CARD)
+    if card_was_lost or is_told or (around.shared_card and _DEVICE_LOST.search(attempt.message)):
         return Retry("when its card was lost", alone="card")
     # On a CPU all that a hang can do to its neighbours is to hold them up.
     exposed = attempt.status is Status.TIMEOUT if around.card is None else stopped_short(attempt)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Literal
 
+from pytest_e2e_accuracy.backports import StrEnum
 from pytest_e2e_accuracy.supervision import Grant
 
 Alone = Literal["", "card", "machine"]

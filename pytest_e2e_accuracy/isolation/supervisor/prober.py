@@ -22,6 +22,8 @@ class Prober:
         self._warnings: list[str] = []
         self._probe_lock = threading.Lock()
         self._card_lock = threading.Lock()
+        self._answers: dict[str, Message] = {}
+        self._answer_lock = threading.Lock()
 
     def report(self, settings: Case, job: Job) -> Message:
         """What `check.probe.probe` says of these settings, or `{"error": message}`."""
@@ -50,6 +52,15 @@ class Prober:
                     return {"dead": False}
             self._dispatcher.retire(card)
             return {"dead": True, "cause": ending.cause.partition("\n")[0]}
+
+    def ask_once(self, topic: str, job: Job, spawn: bool) -> Message:
+        """The job's `value`, or the `cause` of its having none."""
+        with self._answer_lock:
+            if topic not in self._answers:
+                ending = self._dispatcher.run_aside(job, spawn=spawn)
+                cause = "" if ending.returned else f"{ending.cause}\n{ending.output_tail}"
+                self._answers[topic] = {"value": ending.value, "cause": cause}
+            return self._answers[topic]
 
     def _probe(self, job: Job) -> Message:
         first = self._dispatcher.run_aside(job)

@@ -89,6 +89,8 @@ class Supervisor:
             return self._prober.report(Case.from_json(request["case"]), job)
         if request["kind"] == "check_card":
             return self._prober.check_card(request["card"], job)
+        if request["kind"] == "ask_once":
+            return self._prober.ask_once(job.call, job, request["spawn"])
         ticket = self._dispatcher.ticket(dict(request["cards"]))
         ticket.alone = request["alone"]
         ending, circumstances = self._dispatcher.run(

@@ -14,7 +14,7 @@ import psutil
 from pytest_e2e_accuracy.isolation.system import cgroups
 from pytest_e2e_accuracy.supervision import GIB
 
-_MEMORY_OF_A_WORKER = 2 * GIB
+MEMORY_OF_A_WORKER = 2 * GIB
 _CORES_FOR_A_SPARE_WORKER = 8
 
 
@@ -54,4 +54,4 @@ def workers_for(cores: int, *, may_wait: bool) -> int:
 
 def worker_count(*, may_wait: bool = False) -> int:
     wanted = workers_for(usable_cores(), may_wait=may_wait)
-    return max(1, min(wanted, usable_memory() // _MEMORY_OF_A_WORKER))
+    return max(1, min(wanted, usable_memory() // MEMORY_OF_A_WORKER))

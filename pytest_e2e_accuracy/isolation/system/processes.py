@@ -19,6 +19,11 @@ from pytest_e2e_accuracy.isolation.system.cgroups import counter
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ORPHAN_PATIENCE = 2.0
+# As `-P -m` does from Python 3.11: a file in the working folder must not stand in for a module.
+_RUN_MODULE = (
+    "import sys; sys.path = [entry for entry in sys.path if entry]; import runpy;"
+    " runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 def start_module(
@@ -26,7 +31,7 @@ def start_module(
 ) -> subprocess.Popen[bytes]:
     """Run a module of ours in its own session, with the descriptors' numbers as arguments."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", module, *map(str, descriptors)],
+        [sys.executable, "-u", "-c", _RUN_MODULE, module, *map(str, descriptors)],
         env={**environ, "PYTHONPATH": os.pathsep.join(import_path())},
         stdin=subprocess.DEVNULL,
         stdout=output,

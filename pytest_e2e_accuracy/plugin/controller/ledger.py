@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 import pytest
@@ -19,7 +19,7 @@ from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Sta
 class Ledger:
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
-        self._started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._started = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self._all_shards: tuple[str, ...] = ()
         self._to_be_rerun: dict[str, Result] = {}
         self._ran_elsewhere: dict[str, Probe] = {}

@@ -17,6 +17,7 @@ from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec
 from pytest_e2e_accuracy.plugin.worker import artifacts
 from pytest_e2e_accuracy.plugin.worker.settling import expectation_of, settle
 from pytest_e2e_accuracy.result import Attempt, Result, Status
+from pytest_e2e_accuracy.variants import backend_of
 
 _WORTH_TRIAGE = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.EAGER_FAIL_TO_RUN, Status.CRASH)
 
@@ -76,6 +77,14 @@ class CaseRunner:
             evidence=artifacts.case_folder(self.root, result.case) / "triage",
         )
         return replace(result, triage=found)
+
+    def reason_to_stop(self, result: Result) -> str:
+        """A toolchain that the probe took for whole would fail every other case too."""
+        case = self._here(result.case)
+        if result.status is not Status.FAIL_TO_RUN or backend_of(case) != "inductor":
+            return ""
+        fault = not self.spec.settings.bisect and self.machine.fault_of_the_toolchain(case)
+        return f"Inductor cannot compile even one line here: {fault}" if fault else ""
 
     def _attempt(self, case: Case, evidence: Path, fresh_cache: bool) -> Attempt:
         return self.machine.run(

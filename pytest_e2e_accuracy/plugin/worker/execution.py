@@ -59,7 +59,9 @@ class Execution:
         runner = self._runner
         earlier = item.stash[_RESULT].attempts if _RESULT in item.stash else ()
         result = runner.run(item.case, earlier)
-        failed = result.outcome is Outcome.FAILED
+        if reason := runner.reason_to_stop(result):
+            item.session.shouldfail = transport.encodable(reason)
+        failed = result.outcome is Outcome.FAILED and not reason
         again = failed and item.stash[_RERUNS].follow(result, describe(result))
         if failed and not again and runner.spec.settings.triage:
             result = runner.triage(result)

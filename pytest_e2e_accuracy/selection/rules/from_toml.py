@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import tomli
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -44,8 +44,8 @@ _CHOICES = {
 _FAILURES = [status.value for status in Status if status not in (Status.PASS, Status.SKIPPED)]
 _HEADER = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""", re.IGNORECASE)
 _CURLY_QUOTE = re.compile("[\u2018\u2019\u201c\u201d]")
-# tomllib's time grows with the square of a dotted key's depth.
-_DEEP_KEY = re.compile(r"""(?:\.\s*+[\w"'-]++\s*+){100}""")
+# tomli's time grows with the square of a dotted key's depth.
+_DEEP_KEY = re.compile(r"""(?:\.\s*[\w"'-]+\s*){100}""")
 
 
 def read_toml_rules(path: Path) -> list[Rule]:
@@ -70,7 +70,7 @@ def _parse(path: Path, lines: list[str]) -> list[dict[str, Any]]:
     # One spelling for the headers, or `[[Rule]]` and `[[rule]]` would lose their order.
     text = "\n".join(line.lower() if _HEADER.match(line) else line for line in lines)
     try:
-        tables = _with_known_keys(tomllib.loads(text), ["rule"]).get("rule", [])
+        tables = _with_known_keys(tomli.loads(text), ["rule"]).get("rule", [])
     except RecursionError:
         raise InputError(f"{path}: nested too deeply for a rules file") from None
     except ValueError as error:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from fnmatch import fnmatchcase
 from itertools import combinations
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from pytest_e2e_accuracy.backports import StrEnum
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.result import Attempt, Status
 from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
-import tomllib
 from collections.abc import Mapping
 from importlib import resources
 from types import UnionType
 from typing import Any
+
+import tomli
 
 Values = dict[str, Any]
 
@@ -16,7 +17,7 @@ Values = dict[str, Any]
 @functools.cache
 def table(name: str) -> Mapping[str, Mapping[str, Any]]:
     text = resources.files(__package__).joinpath(f"{name}.toml").read_text(encoding="utf-8")
-    return tomllib.loads(text)
+    return tomli.loads(text)
 
 
 def row(table_name: str, name: str) -> Values:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.precision import unit_of
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.verdict import limits
@@ -100,15 +101,17 @@ class Replay:
             if len(known) < len(inputs) or _is_arbitrary(node):
                 raise LookupError
             noisy = [run(number) for number in range(1, 1 + _NOISY_RUNS)]
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # Also a fused lowering, which takes IR and not tensors.
+        except Exception as error:  # Also a fused lowering, which takes IR and not tensors.
+            if is_trouble(error):
+                raise
             if _changes_an_input(node):
                 self._values[node.all_input_nodes[0]] = None
             return None
         try:
             exact = noisy[0] if node.target is torch.ops.aten.view.dtype else run(0, self._widen)
-        except (RuntimeError, TypeError, ValueError, AssertionError):
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            if is_trouble(error):
+                raise
             exact = noisy[0]  # Not every operator exists in float64.
         return [operators.map_leaves(self._widen, exact), *noisy]
 
@@ -118,7 +121,7 @@ class Replay:
         if not isinstance(example, Tensor):
             return
         if observed.content.partial_sums:
-            seen = seen.double().sum(-1).to(example.dtype)
+            seen = seen.cpu().double().sum(-1).to(example.dtype)
         values = self._value(node)
         shape = values[0].shape if values else torch.Size(example_size(example.shape))
         if seen.numel() != shape.numel() or seen.dtype != example.dtype:

@@ -54,7 +54,7 @@ def _shows_failure(lab: Lab, code: int, output: str) -> bool:
     _, started, rest = output.partition(scripts.STARTED)
     if not started or code == 0:
         return False
-    if lab.failure.status is Status.FAIL_TO_RUN:
+    if lab.failure.status in (Status.FAIL_TO_RUN, Status.EAGER_FAIL_TO_RUN):
         wanted = signature(lab.failure.message).partition(": ")
         return any((wanted[2] or wanted[0])[:40] in signature(line) for line in rest.splitlines())
     return code < 0 or f"\n{scripts.WRONG}" in rest

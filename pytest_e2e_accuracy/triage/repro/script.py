@@ -1,4 +1,4 @@
-"""The text of a repro: of a graph's lines, of a whole model, of its calls, or of one kernel."""
+"""The text of a repro: of a graph's lines, a model, its calls, a kernel or an operator."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.torch_compat import configs, scripts
 from pytest_e2e_accuracy.triage.kernels.recording import Launch
 from pytest_e2e_accuracy.triage.kernels.replay import BufferValue
-from pytest_e2e_accuracy.triage.portable import excess, was_overrun, with_guard
+from pytest_e2e_accuracy.triage.portable import call_saved, excess, was_overrun, with_guard
 
 NAME = "repro.py"
 
@@ -92,6 +92,16 @@ def write_for_kernel(folder: Path, launch: Launch, wrong: BufferValue | None = N
     )
     path.write_text(text, encoding="utf-8")
     return str(path)
+
+
+def write_for_operator(
+    path: Path, operator: str, device: str, arguments: Any, expected: Mapping[int, Any]
+) -> None:
+    path.parent.mkdir(exist_ok=True)
+    torch.save({"arguments": arguments, "expected": dict(expected)}, path.with_suffix(".pt"))
+    helpers = _source_of(excess, call_saved)
+    text = scripts.render("operator_repro", operator=operator, device=device, helpers=helpers)
+    path.write_text(text, encoding="utf-8")
 
 
 def with_imports(script: str, modules: Sequence[str], folders: Sequence[str] = ()) -> str:

@@ -15,6 +15,7 @@ import torch
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.compile import backends
 from pytest_e2e_accuracy.checker.hardware import devices
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.instance import seed_everything
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
 from pytest_e2e_accuracy.checker.reference.float64 import everything_in_float64
@@ -46,7 +47,7 @@ def try_lines(
     lines: list[int],
 ) -> str:
     """Make the data for a script of some of a graph's lines, and say what is wrong under it."""
-    the_case = _move_in(supervision, case, memory)
+    the_case = move_in(supervision, case, memory)
     listing, (start, stop) = Listing(**graph["listing"]), lines
     device = torch.device(the_case.device).type
     dtype = graph["autocast"] and getattr(torch, graph["autocast"].removeprefix("torch."))
@@ -66,7 +67,7 @@ def try_lines(
 def try_model(
     supervision: Supervision, case: Data, memory: list[int], path: str, inputs: str
 ) -> str:
-    the_case = _move_in(supervision, case, memory)
+    the_case = move_in(supervision, case, memory)
     data = {"weights": _weights(the_case), "calls": torch.load(inputs, weights_only=True)}
     return _try(Path(path), the_case, data)
 
@@ -82,7 +83,7 @@ def save_calls(
     """Of the calls that eager refuses, only those that the compiled model took."""
     saved = torch.load(calls, weights_only=True)
     chosen = [call for call in saved if call["refusal"] in ("", *refusals)]
-    weights = _weights(_move_in(supervision, case, memory))
+    weights = _weights(move_in(supervision, case, memory))
     torch.save({"weights": weights, "calls": chosen}, Path(path).with_suffix(".pt"))
 
 
@@ -107,7 +108,7 @@ def run_afresh(supervision: Supervision, memory: list[int], path: str) -> Data:
     return {"code": done.returncode, "output": done.stdout.decode(errors="replace")}
 
 
-def _move_in(supervision: Supervision, case: Data, memory: list[int]) -> Case:
+def move_in(supervision: Supervision, case: Data, memory: list[int]) -> Case:
     the_case = Case.from_json(case)
     backends.import_modules(the_case.imports)
     if cores := _take_room(supervision, *memory):
@@ -176,18 +177,22 @@ def _depends_on_draws(repro: Any, eager: Data, case: Case) -> bool:
 
 
 def _expectations(repro: Any, eager: Data, case: Case) -> Data:
-    reference = eager
+    reference, device = eager, devices.indexed(devices.resolve_device(case.device), None)
+    wide = devices.resolve_reference_device(case.reference_device, device).type
     # Other draws, or none of some operator in float64, leave eager as the reference.
     if not _draws_as_eager():
         try:
             with everything_in_float64():
-                reference = repro.run(compiled=False, dtype=torch.float64)
+                reference = repro.run(compiled=False, dtype=torch.float64, device=wide)
         except (RuntimeError, TypeError) as error:
+            if is_trouble(error):
+                raise
             print(f"No float64 reference: {error}")
     samples = [eager]
+    noisy = wide if PRECISIONS[case.dtype].compute == torch.float32 else device.type
     for seed in range(_SAMPLES):
         with random_rounding(PRECISIONS[case.dtype], seed):
-            samples.append(repro.run(compiled=False))
+            samples.append(repro.run(compiled=False, device=noisy))
     found = {
         key: limits_of(reference[key], [r[key] for r in samples if key in r], _criterion(case))
         for key in eager
