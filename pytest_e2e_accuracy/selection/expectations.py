@@ -101,10 +101,13 @@ class Expectations:
         rules: Sequence[Path] = (),
         baseline: Path | None = None,
         default_rules: bool = True,
+        backend: str = "",
     ) -> Expectations:
         notices: list[str] = []
         user_rules = [rule for path in rules for rule in _read(Path(path), suite, notices.append)]
-        recorded = Baseline(Path(baseline), suite.name, notices.append) if baseline else None
+        recorded = (
+            Baseline(Path(baseline), suite.name, notices.append, backend) if baseline else None
+        )
         own = Path(suite.rules) if default_rules and suite.rules else None
         suite_rules = _read(own, suite, notices.append) if own else []
         return cls(user_rules, recorded, suite_rules, list(dict.fromkeys(notices)))

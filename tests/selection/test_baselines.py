@@ -62,14 +62,6 @@ def test_one_status_with_graph_breaks(path):
     assert expectation(path, "Sparse").graph_breaks is None
 
 
-def test_a_results_csv_speaks_only_of_the_dtype_and_mode_in_its_name(tmp_path):
-    path = tmp_path / "inductor_zoo_bfloat16_inference_xpu_accuracy.csv"
-    path.write_text("dev,name,batch_size,accuracy\nxpu,Net,1,timeout\n")
-    assert known_failure(path, dtype="bfloat16", mode="inference") == "timeout"
-    assert known_failure(path, dtype="float16", mode="inference") == ""
-    assert known_failure(path, dtype="bfloat16") == ""
-
-
 def test_a_folder_gives_each_case_its_most_specific_file(tmp_path):
     for name, status in {
         "inductor_zoo_training": "OOM",

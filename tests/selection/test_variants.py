@@ -108,8 +108,8 @@ def test_an_update_never_writes_a_variant_into_plain_compilings_row(tmp_path):
     wrong = result(case(variant="ddp"), "fail_accuracy")
     skips = [result(case(model, variant="export"), "skipped") for model in "ABC"]
     assert update_baseline(path, [result(case(), "pass"), wrong, *skips]) == [
-        f"zoo_float32_training_ddp: not recorded: {path} is for another suite, dtype, mode or "
-        "variant",
+        f"zoo_float32_training_ddp: not recorded: {path} is for another suite, dtype, mode, "
+        "device or variant",
         "3 skipped: not recorded",
     ]
     with pytest.raises(InputError, match="none of the results"):

@@ -99,6 +99,7 @@ def make_spec(config: pytest.Config, settings: Settings) -> RunSpec:
         rules=[Path(path) for path in settings.rules],
         baseline=settings.expected,
         default_rules=not settings.no_default_rules,
+        backend=settings.backend,
     )
     durations = load_durations(settings.durations, notices.append)
     return RunSpec(
