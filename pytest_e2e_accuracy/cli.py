@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import io
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout, suppress
+from io import StringIO, TextIOWrapper
 from pathlib import Path
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import environments, escape
+from pytest_e2e_accuracy.reports.against_baseline import Recorded
 from pytest_e2e_accuracy.reports.annotations import workflow_commands
 from pytest_e2e_accuracy.reports.compare import compare
+from pytest_e2e_accuracy.reports.coverage import compared_any
+from pytest_e2e_accuracy.reports.csv_folder import write_csvs
 from pytest_e2e_accuracy.reports.document import Section, as_markdown, as_text
 from pytest_e2e_accuracy.reports.history import history
 from pytest_e2e_accuracy.reports.html import write_html
-from pytest_e2e_accuracy.reports.incumbent_csv import read_csvs, write_csvs
+from pytest_e2e_accuracy.reports.incumbent_csv import holds_results, read_csvs
 from pytest_e2e_accuracy.reports.json_file import read_run, write_run
 from pytest_e2e_accuracy.reports.junit import write_junit
 from pytest_e2e_accuracy.reports.merge import merge
 from pytest_e2e_accuracy.reports.overview import full_report, opening
-from pytest_e2e_accuracy.result import Outcome, Result, RunResults, Status
+from pytest_e2e_accuracy.result import Outcome, Result, RunResults
 from pytest_e2e_accuracy.selection.baselines.update import update_baseline
 from pytest_e2e_accuracy.selection.durations import write_durations
 
@@ -30,20 +34,26 @@ FINE, REGRESSION_OR_LOST, BAD_INPUT = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        arguments = _parse(argv)
         status: int = arguments.run(arguments)
-        sys.stdout.flush()
-    except InputError as error:
-        _complain(str(error))
-        return BAD_INPUT
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python's last flush must not complain too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader, such as `head`, has left.
         return 128 + signal.SIGPIPE
+    except (InputError, OSError) as error:
+        with suppress(InputError, OSError):  # Then only the exit code can tell.
+            _complain(_cause(error))
+        return BAD_INPUT
     return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    # argparse passes over a failure to print its help.
+    help_text = StringIO()
+    try:
+        with redirect_stdout(help_text):
+            return _parser().parse_args(argv)
+    finally:
+        _print(help_text.getvalue().splitlines())
 
 
 def _merge(arguments: argparse.Namespace) -> int:
@@ -53,14 +63,18 @@ def _merge(arguments: argparse.Namespace) -> int:
     if arguments.csv:
         write_csvs(arguments.csv, run)
     _print(as_text([*opening(run), *environments.machine_sections(run)]))
-    ran = any(result.status is not Status.SKIPPED for result in run.results)
-    return REGRESSION_OR_LOST if run.lost or run.lost_shards or not ran else FINE
+    says_nothing = not (compared_any(run) or any(map(_is_red, run.results)))
+    return REGRESSION_OR_LOST if run.lost or run.lost_shards or says_nothing else FINE
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    """Hold each run against the one before it. Exits 1 on a regression or a lost case."""
+    """Hold each run against the one before it. Exits 1 on a regression, a loss or no check."""
     paths = [arguments.old, *arguments.new]
-    runs = [_read_json_or_csv(path) for path in paths]
+    runs = [_read_json_or_csv(path) for path in arguments.new]
+    if _is_csv(arguments.old) and not holds_results(arguments.old):
+        runs = Recorded(arguments.old, _note).before(runs, arguments.against_first)
+    else:
+        runs.insert(0, _read_json_or_csv(arguments.old))
     distinct = len({path.name for path in paths} - {""}) == len(paths)
     labels = [path.name if distinct else str(path) for path in paths]
     comparison = compare(
@@ -70,7 +84,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     )
     _show(comparison.sections, arguments)
     _annotate(comparison.regressions, runs[1:], arguments)
-    return REGRESSION_OR_LOST if comparison.regressions or comparison.lost else FINE
+    return REGRESSION_OR_LOST if comparison.regressions or comparison.incomplete else FINE
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -120,15 +134,17 @@ def _durations(arguments: argparse.Namespace) -> int:
     return FINE
 
 
+def _is_csv(path: Path) -> bool:
+    return path.is_dir() or path.suffix.casefold() == ".csv"
+
+
 def _read_json_or_csv(path: Path) -> RunResults:
-    if path.is_dir() or path.suffix.casefold() == ".csv":
-        return read_csvs(path, lambda notice: _complain(f"note: {notice}"))
-    return read_run(path)
+    return read_csvs(path, _note) if _is_csv(path) else read_run(path)
 
 
 def _check_apart(results: Path, *outputs: Path | None) -> None:
-    targets = [path.resolve() for path in outputs if path]
-    if results.resolve() in targets:
+    targets = [os.path.realpath(path) for path in outputs if path]
+    if os.path.realpath(results) in targets:
         raise InputError(f"that would overwrite the results in {results}")
     if len(set(targets)) < len(targets):
         raise InputError("each report needs a file of its own")
@@ -154,23 +170,48 @@ def _annotate(
 ) -> None:
     if arguments.github_annotations:
         # GitHub reads both streams, and the Markdown may be on its way to the step summary.
-        for line in workflow_commands(red, runs):
-            print(line, file=sys.stderr if arguments.markdown else sys.stdout)
+        _print(workflow_commands(red, runs), "stderr" if arguments.markdown else "stdout")
 
 
-def _print(lines: Iterable[str]) -> None:
-    print("\n".join(lines))
+def _print(lines: Iterable[str], stream_name: str = "stdout") -> None:
+    stream = getattr(sys, stream_name)
+    if not (text := "".join(f"{line}\n" for line in lines)):
+        return
+    if stream is None:
+        raise InputError(f"cannot write to {stream_name}: it is closed")
+    if isinstance(stream, TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        # Python's last flush must not complain too.
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise InputError(f"cannot write to {stream_name}: {error.strerror}") from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot use {error.filename}: {error.strerror}"
+    return str(error)
 
 
 def _complain(message: str) -> None:
-    print(escape.log_line(f"e2e-accuracy: {message}"), file=sys.stderr)
+    _print([escape.log_line(f"e2e-accuracy: {message}")], "stderr")
+
+
+def _note(notice: str) -> None:
+    _complain(f"note: {notice}")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="e2e-accuracy",
         description="Work on the results that pytest --e2e-json saved.",
-        epilog="Exit codes: 0 fine, 1 a regression or a lost case, 2 bad input.",
+        epilog="Exit codes: 0 fine, 1 a regression, a lost case or nothing checked, "
+        "2 bad input or a failed write.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -184,7 +225,9 @@ def _parser() -> argparse.ArgumentParser:
     merging.add_argument("-o", "--output", required=True, type=Path, metavar="ALL.json")
 
     comparing = command("compare", _compare)
-    comparing.add_argument("old", type=Path, metavar="OLD", help="JSON, result CSV, or CSV folder")
+    comparing.add_argument(
+        "old", type=Path, metavar="OLD", help="JSON, a result CSV, a baseline, or a folder of CSVs"
+    )
     comparing.add_argument("new", nargs="+", type=Path, metavar="NEW")
     comparing.add_argument("--all", action="store_true", help="list the status of every case")
     comparing.add_argument(

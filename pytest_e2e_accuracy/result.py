@@ -130,6 +130,8 @@ class Attempt(Record):
     output_tail: str = ""
     artifacts: str = ""
     """The folder with this attempt's evidence."""
+    code: dict[str, str] = field(default_factory=dict)
+    """By module, a digest of the code that ran. The case's process sends each one's file."""
 
     @property
     def is_our_error(self) -> bool:

@@ -87,7 +87,7 @@ def replace_file(path: Path, chunks: Iterable[str | bytes]) -> None:
         if path.exists() and not path.is_file():
             _write(path, chunks)  # A pipe or a device, such as /dev/stdout, must stay what it is.
             return
-        target = path.resolve()
+        target = Path(os.path.realpath(path))  # `resolve` raises on a loop of links.
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
         try:

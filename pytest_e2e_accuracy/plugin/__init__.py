@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_e2e_accuracy.plugin import hookspecs
-from pytest_e2e_accuracy.plugin.options import arguments, table
+from pytest_e2e_accuracy.plugin.options import arguments, early, table
 
 if TYPE_CHECKING:
     from pytest_e2e_accuracy.plugin.fixture.checking import AccuracyCheck
@@ -18,14 +18,17 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     table.add_options(parser)
+    if isinstance(config := pluginmanager.get_plugin("pytestconfig"), pytest.Config):
+        early.clear_if_parsing_fails(config, parser)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
+    early.clear_old_reports(early_config, early_config.known_args_namespace, args)
     arguments.complete_bisect(args)
     with arguments.unjudged_on_error(args):
         yield

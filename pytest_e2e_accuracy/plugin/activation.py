@@ -10,8 +10,11 @@ import pytest
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.plugin.controller import exit_code
+from pytest_e2e_accuracy.plugin.controller.old_reports import OldReports
+from pytest_e2e_accuracy.plugin.controller.report_files import try_files
 from pytest_e2e_accuracy.plugin.options import table
 from pytest_e2e_accuracy.plugin.options.arguments import UNJUDGED
+from pytest_e2e_accuracy.plugin.options.early import DRY_RUNS
 from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec, make_spec
 from pytest_e2e_accuracy.plugin.options.usage import usage_errors
 from pytest_e2e_accuracy.plugin.worker.collection import Collection
@@ -20,16 +23,6 @@ from pytest_e2e_accuracy.reports.escape import one_line
 if TYPE_CHECKING:
     from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
 
-# With any of these pytest collects, and runs nothing.
-_DRY_RUNS = (
-    "collectonly",
-    "setuponly",
-    "setupplan",
-    "showfixtures",
-    "show_fixtures_per_test",
-    "markers",
-    "cacheshow",
-)
 # All but the first are for the fixture.
 _OF_USE_WITHOUT_A_SUITE = (
     "suite",
@@ -58,12 +51,17 @@ def run_session(config: pytest.Config) -> Generator[None, int, int]:
 
         config.pluginmanager.register(Worker(config))
         return (yield)
+    old_reports = OldReports.of(config)
+    old_reports.clear(config.option, config.invocation_params.args)
+    ledger = None
     bisecting = config.option.e2e_bisect or config.getini("e2e_bisect")
     try:
         with usage_errors():
             ledger = _activate(config)
         code = yield
     except pytest.UsageError as error:
+        if not (ledger and ledger.begun):
+            old_reports.clear_junit()
         if not bisecting:
             raise
         print("This commit cannot be judged:", *error.args, file=sys.stderr)
@@ -82,7 +80,7 @@ def _activate(config: pytest.Config) -> Ledger | None:
         typed = table.typed_flags(config)
         if idle := [flag for name, flag in typed.items() if name not in _OF_USE_WITHOUT_A_SUITE]:
             raise InputError(f"{idle[0]} does nothing without --e2e-suite")
-        is_dry = any(config.getoption(name, False) for name in _DRY_RUNS)
+        is_dry = any(config.getoption(name, False) for name in DRY_RUNS)
         if (settings.json or settings.html) and not is_dry:
             _write_files_of_the_fixture(config, settings)
         return None
@@ -90,7 +88,7 @@ def _activate(config: pytest.Config) -> Ledger | None:
     spec = make_spec(config, settings)
     collection = Collection(spec)
     config.pluginmanager.register(collection)
-    if any(config.getoption(name, False) for name in _DRY_RUNS):
+    if any(config.getoption(name, False) for name in DRY_RUNS):
         if hasattr(config.option, "numprocesses"):
             config.option.numprocesses = 0
         config.pluginmanager.register(_DryRunNotices(spec))
@@ -110,7 +108,6 @@ def _activate(config: pytest.Config) -> Ledger | None:
 
 
 def _write_files_of_the_fixture(config: pytest.Config, settings: table.Settings) -> None:
-    from pytest_e2e_accuracy.plugin.controller.outputs import try_files
     from pytest_e2e_accuracy.plugin.fixture.results import FilesWithoutSuite, FixtureResults
 
     typed = [flag for name, flag in table.typed_flags(config).items() if name in ("json", "html")]

@@ -54,7 +54,8 @@ def changes(old_run: RunResults, new_run: RunResults) -> Changes:
 
 def _was_green(old: Result, new: Result) -> bool:
     was_expected = old.outcome is Outcome.EXPECTED_FAILURE
-    return old.status in _NOT_FAILURES or (was_expected and _fails_otherwise(old, new))
+    is_another = _fails_otherwise(old, new) or new.decisive.is_our_error
+    return old.status in _NOT_FAILURES or (was_expected and is_another)
 
 
 def _fails_otherwise(old: Result, new: Result) -> bool:

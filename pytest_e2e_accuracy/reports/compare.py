@@ -5,37 +5,42 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import environments, phrases
 from pytest_e2e_accuracy.reports.changes import SHARP_GROWTH, Changes, Growth, changes
+from pytest_e2e_accuracy.reports.coverage import compared_any, with_losses
 from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.overview import lost_sections
 from pytest_e2e_accuracy.result import Outcome, Result, RunResults, Status
 
 _NOT_RUN = "not run"
+_Labelled = tuple[str, RunResults]
 
 
 @dataclass(frozen=True)
 class Comparison:
     sections: list[Section]
     regressions: list[Result]
-    lost: bool
-    """A later run has a lost case or shard."""
+    incomplete: bool
+    """A later run has a lost case or shard, or checked nothing."""
 
 
 def compare(
     runs: Sequence[tuple[str, RunResults]], *, every_case: bool = False, against_first: bool = False
 ) -> Comparison:
     """`runs` each come with a label. Each is held against the one before it, or the first."""
-    first, *later = runs
-    steps = [(first, run) for run in later] if against_first else list(pairwise(runs))
-    headline = [f"{label}: {_described(run)}" for label, run in runs]
+    first, *given = runs
+    steps: list[tuple[_Labelled, _Labelled]] = []
+    for label, run in given:
+        before = steps[-1][1] if steps and not against_first else first
+        steps.append((before, (label, with_losses(run, before[1]))))
+    later = [after for _, after in steps]
+    headline = [f"{label}: {_described(run)}" for label, run in (first, *later)]
     sections, regressions = [], []
     for (old_label, old), (label, new) in steps:
         pairs = _pairs(old, new)
-        if not pairs and not (new.lost or new.lost_shards):
+        if not pairs and not (new.lost or new.lost_shards or _only_skipped(new)):
             raise InputError(f"{old_label} and {label} have no case in common")
         found = changes(old, new)
         regressions += found.regressions
@@ -46,9 +51,16 @@ def compare(
         sections += _environment_sections((old_label, old), (label, new), found, where)
         sections += _change_sections(found, where)
     lost = any(run.lost or run.lost_shards for _, run in later)
-    title = phrases.count(len(regressions), "regression") + (", and lost cases" if lost else "")
-    sections = [Section(title, headline), *sections, *_statuses(runs, every_case)]
-    return Comparison(sections, regressions, lost)
+    idle = [label for label, run in later if not compared_any(run)]
+    headline += [f"No case of {label} got as far as a comparison." for label in idle]
+    title = phrases.count(len(regressions), "regression")
+    title += ", and lost cases" if lost else ", and nothing was checked" if idle else ""
+    sections = [Section(title, headline), *sections, *_statuses([first, *later], every_case)]
+    return Comparison(sections, regressions, lost or bool(idle))
+
+
+def _only_skipped(run: RunResults) -> bool:
+    return {result.status for result in run.results} == {Status.SKIPPED}
 
 
 def _described(run: RunResults) -> str:

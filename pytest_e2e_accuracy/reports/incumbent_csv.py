@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from itertools import groupby
@@ -17,13 +16,17 @@ from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Sta
 from pytest_e2e_accuracy.selection.matrix import parse_variant
 from pytest_e2e_accuracy.selection.tables import cells
 from pytest_e2e_accuracy.selection.tables.table import Layout, Notify, errors_at, read_table
-from pytest_e2e_accuracy.textfile import read_text, replace_file, require_text
+from pytest_e2e_accuracy.textfile import read_text, require_text
 from pytest_e2e_accuracy.variants import NAME_PATTERN
 
-# Scripts take the first four by position. Those from `size` on are ours.
-_COLUMNS = (
+Cells = dict[str, str]
+"""A row, by column."""
+
+# Scripts take the first four by position, and the others by name.
+COLUMNS = (
     *("dev", "name", "batch_size", "accuracy", "calls_captured", "unique_graphs", "graph_breaks"),
     *("size", "tolerance", "backend", "seed", "variant", "status", "outcome", "worst_key"),
+    *("fallbacks_to_eager", "selection"),
 )
 _NEAREST_STATUS = {
     Status.CRASH: "fail_to_run",
@@ -38,7 +41,7 @@ _OUTCOMES = {
 _LAYOUT = Layout(
     is_header=lambda row: {"name", "accuracy"} <= {*row.as_columns},
     data_words=cells.STATUS_WORDS,
-    expected=f"it must start with the header {','.join(_COLUMNS[:4])}",
+    expected=f"it must start with the header {','.join(COLUMNS[:4])}",
 )
 _CATEGORY = (
     rf"(?P<suite>.+?)_(?P<dtype>{'|'.join(DTYPES)}|amp)_(?P<mode>{'|'.join(MODES)})"
@@ -54,14 +57,41 @@ _THEIR_FILE_NAME = re.compile(
 )
 
 
-def write_csvs(folder: Path, run: RunResults) -> None:
-    """A lost case has no row, which is how the dashboards know it."""
-    results = sorted(run.results, key=lambda result: result.case.id)
-    for path, own in grouped(results, lambda result: csv_path(result.case)).items():
-        text = io.StringIO()
-        rows = ([escape.spreadsheet_cell(cell) for cell in _row(result)] for result in own)
-        csv.writer(text, lineterminator="\n").writerows([_COLUMNS, *rows])
-        replace_file(folder / path, [text.getvalue()])
+def cells_of(result: Result) -> Cells:
+    case, attempt = result.case, result.decisive
+    counts = ("calls_captured", "graph_breaks", "fallbacks_to_eager")
+    settings = phrases.settings_of(result)
+    return {
+        "dev": case.device.partition(":")[0],
+        "name": case.model,
+        "batch_size": str(attempt.batch_size or 0),
+        "accuracy": _NEAREST_STATUS.get(attempt.status, attempt.status.value),
+        "unique_graphs": str(attempt.compilation.get("graphs", 0)),
+        **{name: str(attempt.compilation.get(name, 0)) for name in counts},
+        **{name: settings[name] for name in ("size", "tolerance", "backend", "seed")},
+        "variant": case.variant,
+        "status": result.status.value,
+        "outcome": result.outcome.value,
+        "worst_key": next(iter(result.failing_keys or phrases.failed_attempt_keys(result)), ""),
+    }
+
+
+def read_cells(path: Path) -> list[Cells]:
+    """A file's rows as they stand, to be written again."""
+    text = read_text(path)
+    lines = text.strip().split("\n")
+    if len(lines) == 1 and not {*re.split(r"\W", text.casefold())} & cells.STATUS_WORDS:
+        return []
+    rows = list(csv.DictReader(lines)) if lines[0] == ",".join(COLUMNS) else []
+    if not rows or any(None in (*row, *row.values()) for row in rows):  # Others have saved it.
+        rows = [record.cells for record in read_table(text, path, _LAYOUT, lambda notice: None)[1]]
+    return [{name: escape.from_spreadsheet_cell(c) for name, c in row.items()} for row in rows]
+
+
+def holds_results(path: Path) -> bool:
+    """As opposed to a baseline: the name of a result CSV gives its category."""
+    files = path.rglob("*_accuracy.csv") if path.is_dir() else [path]
+    return any(_THEIR_FILE_NAME.search(file.stem) for file in files)
 
 
 def read_csvs(path: Path, notify: Notify = lambda notice: None) -> RunResults:
@@ -75,38 +105,12 @@ def read_csvs(path: Path, notify: Notify = lambda notice: None) -> RunResults:
         # The scripts append, so a model that was run again has several rows.
         for case_id, rows in grouped(_read_rows(file, notify), lambda row: row.case.id).items():
             if file_of_case.setdefault(case_id, file) != file:
-                raise InputError(f"{case_id} is in both {file_of_case[case_id]} and {file}")
+                raise InputError(
+                    f"{case_id} is in both {file_of_case[case_id]} and {file}: "
+                    "give the files of one device and backend"
+                )
             results.append(_joined(rows))
     return RunResults(tuple(results))
-
-
-def _device(case: Case) -> str:
-    return case.device.partition(":")[0]
-
-
-def csv_path(case: Case) -> Path:
-    """Relative to the folder of CSVs."""
-    parts = (case.variant, case.suite, case.dtype, case.mode, _device(case))
-    variant, suite, dtype, mode, device = (re.sub(r"[^\w.+-]|^\.", "_", part) for part in parts)
-    return Path(variant, suite, dtype, f"inductor_{suite}_{dtype}_{mode}_{device}_accuracy.csv")
-
-
-def _row(result: Result) -> list[str]:
-    case, attempt = result.case, result.decisive
-    counts = ("calls_captured", "graphs", "graph_breaks")
-    settings = phrases.settings_of(result)
-    return [
-        _device(case),
-        case.model,
-        str(attempt.batch_size or 0),
-        _NEAREST_STATUS.get(attempt.status, attempt.status),
-        *(str(attempt.compilation.get(name, 0)) for name in counts),
-        *(settings[name] for name in ("size", "tolerance", "backend", "seed")),
-        case.variant,
-        result.status,
-        result.outcome,
-        next(iter(result.failing_keys or phrases.failed_attempt_keys(result)), ""),
-    ]
 
 
 def _read_rows(path: Path, notify: Notify) -> Iterator[Result]:

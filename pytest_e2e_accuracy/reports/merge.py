@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import phrases
+from pytest_e2e_accuracy.reports.agreement import check_agreement
 from pytest_e2e_accuracy.reports.document import grouped
 from pytest_e2e_accuracy.result import Result, RunResults
 
@@ -21,6 +22,7 @@ def merge(runs: Mapping[str, RunResults]) -> RunResults:
                     f"{other_name} and {name} have different results for {result.case.id}. "
                     "A merge takes each case once; to set runs side by side, use compare"
                 )
+    check_agreement(runs)
 
     case_ids = sorted(found)
     ran_in = {id_: runs[found[id_][0]].environment_of(id_) for id_ in case_ids}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_e2e_accuracy.reports.json_file import write_run
 from pytest_e2e_accuracy.selection.durations import load_durations
 from tests.reports.samples import attempt, failing, result, run
 
@@ -67,3 +68,36 @@ def test_bad_input_exits_2_with_one_line(command, line, message):
     assert (done.code, done.out) == (2, "")
     (error,) = done.err.splitlines()
     assert message in error
+
+
+LONG = "x" * 300
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "report r.json > /dev/full",
+        "report r.json >&-",
+        "compare r.json r.json --markdown > /dev/full",
+        "merge r.json -o all.json > /dev/full",
+        "history . > /dev/full",
+        "update-baseline b.csv r.json > /dev/full",
+        "--help > /dev/full",
+        "merge r.json -o /dev/full",
+        "report r.json --csv r.json",
+        "report r.json --html loop/page.html",
+        "durations r.json -o loop/d.csv",
+        "update-baseline r.json/base r.json",
+        pytest.param(f"update-baseline {LONG} r.json", id="long baseline"),
+        pytest.param(f"report r.json --csv {LONG}", id="long folder"),
+    ],
+)
+def test_a_failed_write_exits_2_with_one_line(tmp_path, line):
+    write_run(tmp_path / "r.json", run(result("A"), started="2026-03-01"))
+    (tmp_path / "loop").symlink_to("loop")
+    program = Path(sys.executable).with_name("e2e-accuracy")
+    done = subprocess.run(
+        ["bash", "-c", f'"$0" {line}', program], cwd=tmp_path, capture_output=True, text=True
+    )
+    (error,) = done.stderr.splitlines()
+    assert (done.returncode, error.startswith("e2e-accuracy: cannot ")) == (2, True)

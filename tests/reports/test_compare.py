@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -128,3 +129,61 @@ def test_each_run_is_held_against_the_one_before_or_the_first(command, letters, 
     assert re.findall(r"^Regressions from (.*json)$", done.out, re.MULTILINE) == steps
     assert done.code == bool(steps)
     assert done.rows("Status")[1].split()[2:] == [r.results[0].status for r in (a, b, c)]
+
+
+@pytest.mark.parametrize(
+    "only", [SKIP, result("A", attempt(status=Status.OOM), **KNOWN), result("B", SKIP.decisive)]
+)
+def test_a_new_run_that_compared_nothing_is_red(command, only):
+    done = command(COMPARE, old=run(result("A")), new=run(only))
+    assert (done.code, done.out.splitlines()[0]) == (1, "0 regressions, and nothing was checked")
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_one_shard_stands_in_only_for_the_same_shard(command, named):
+    whole = run(result("A"), result("B"))
+    shard = run(result("A"), shard=(1, 2), all_shards=whole.selected * named)
+    done = command(COMPARE, old=whole, new=shard)
+    assert (done.code, done.rows("Lost")[0]) == (1, f"missing shard 2/2 of {CATEGORY}")
+    assert command(COMPARE, old=shard).code == 0
+
+
+def test_a_row_that_a_new_csv_lacks_is_lost(command):
+    command("report new.json --csv csv", new=run(result("A")))
+    done = command("compare old.json csv", old=run(result("A"), result("B")))
+    assert (done.code, done.rows("Lost")) == (1, [f"{CATEGORY}: B"])
+
+
+@pytest.mark.parametrize("old", ["base", "base/inductor_huggingface_training.csv"])
+@pytest.mark.parametrize(
+    ("new", "section", "code"),
+    [
+        (failing("a"), None, 0),
+        (result("A"), "Fixes", 0),
+        (CRASH, "Regressions", 1),
+        (failing("B", **KNOWN), "Regressions", 1),
+        (failing("Unlisted"), "Regressions", 1),
+        (failing("A", case={"dtype": "float32"}), "Regressions", 1),
+        (failing("A", case={"mode": "inference"}), "Regressions", 1),
+        (failing("A", case={"suite": "timm_models"}), "Regressions", 1),
+    ],
+)
+def test_a_baseline_as_the_old_run(command, old, new, section, code):
+    Path("base").mkdir()
+    text = "name,float32,float16\nA,pass,fail_accuracy\nB,pass,pass\nGone,pass,pass\n"
+    Path("base/inductor_huggingface_training.csv").write_text(text)
+    done = command(f"compare {old} new.json", new=run(result("Z"), new))
+    kinds = ("Regressions", "Fixes", "Other changes")
+    assert [kind for kind in kinds if done.rows(kind)] == [section] * bool(section)
+    assert (done.code, "Warning" in done.out) == (code, False)
+    assert "Gone" in done.rows("No longer run")[0]
+
+
+def test_a_baseline_passes_no_run_that_it_does_not_cover_or_that_is_incomplete(command):
+    for name in ("known", "xpu_known"):
+        Path(f"{name}.csv").write_text("name,accuracy\nA,pass\n")
+    done = command("compare xpu_known.csv new.json", new=run(result("A")))
+    assert done.code == 2
+    assert f"no baseline for {CATEGORY} on cuda" in done.err
+    for new in (run(SKIP), run(result("A"), shard=(1, 2)), run(lost=[f"{CATEGORY}::A"])):
+        assert command("compare known.csv new.json", new=new).code == 1

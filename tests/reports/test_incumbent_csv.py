@@ -3,7 +3,8 @@ import csv
 import pytest
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.reports.incumbent_csv import read_csvs, write_csvs
+from pytest_e2e_accuracy.reports.csv_folder import write_csvs
+from pytest_e2e_accuracy.reports.incumbent_csv import read_csvs
 from pytest_e2e_accuracy.result import Outcome, Status
 from tests.reports.samples import attempt, failing, flaky, result, run
 
@@ -18,14 +19,15 @@ def rows_of(folder):
 
 
 def test_folders_file_names_and_leading_columns(tmp_path):
-    counts = {"calls_captured": 99, "graphs": 2, "graph_breaks": 1}
+    counts = {"calls_captured": 99, "graphs": 2, "graph_breaks": 1, "fallbacks_to_eager": 7}
     plain = result("A", attempt(batch_size=2, compilation=counts), case={"device": "cuda:1"})
     write_csvs(tmp_path, run(plain, failing("A", case={"variant": "ddp"})))
     path = "huggingface/float16/inductor_huggingface_float16_training_cuda_accuracy.csv"
     header, row = (tmp_path / path).read_text().splitlines()
     assert header.startswith(HEADER.strip() + ",unique_graphs,graph_breaks,size,tolerance")
     assert row.startswith("cuda,A,2,pass,99,2,1,tiny,1")
-    assert "fail_accuracy" in (tmp_path / "ddp" / path).read_text()
+    assert dict(zip(header.split(","), row.split(","), strict=True))["fallbacks_to_eager"] == "7"
+    assert "fail_accuracy" in (tmp_path / "ddp" / path.replace("cuda", "cuda_ddp")).read_text()
     assert {r.case.variant for r in read_csvs(tmp_path).results} == {"", "ddp"}
 
 
@@ -43,8 +45,8 @@ def test_our_extra_statuses_become_failures_and_come_back(tmp_path):
 def test_names_are_neither_formulas_nor_paths(tmp_path):
     name = '=HYPERLINK("x","y")'
     write_csvs(tmp_path / "out", run(failing(name, "@SUM(1)", case={"suite": "../up"})))
-    row = rows_of(tmp_path / "out")[1]
-    assert (row[1], row[-1]) == (f"'{name}", "'@SUM(1)")
+    header, row = rows_of(tmp_path / "out")
+    assert (row[1], row[header.index("worst_key")]) == (f"'{name}", "'@SUM(1)")
     assert read_csvs(tmp_path / "out").results[0].case.model == name
 
 

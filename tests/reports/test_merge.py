@@ -69,3 +69,40 @@ def test_each_machines_environment_stays_visible(command):
         assert rows[0] == "huggingface_float16_training: B"
         assert rows[2:] == ["os Ubuntu 22.04 Ubuntu 24.04"]
     assert read_run(Path("all.json")).environment_of("huggingface_float16_training::B") == newer
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"tolerance": 1e9},
+        {"backend": "eager"},
+        {"min_compiled": 0.0},
+        {"device": "cpu"},
+        {"seed": 1},
+        {"options": ("a=1",)},
+    ],
+    ids=lambda other: next(iter(other)),
+)
+def test_parts_of_one_run_must_have_its_settings(command, other):
+    sharded = shards(result("A"), result("A", case={"mode": "inference", **other}))
+    for a, b in (sharded, (run(result("A")), run(result("B", case=other)))):
+        done = command("merge a.json b.json -o all.json", a=a, b=b)
+        assert done.code == 2
+        assert f"a.json and b.json are not parts of one run: {next(iter(other))} is" in done.err
+        assert not Path("all.json").exists()
+
+
+def test_sizes_must_agree_as_asked_for_and_not_as_they_fitted(command):
+    def asked(size, one):
+        return run(one, environment=ENVIRONMENT | {"requested": {"size": size}})
+
+    a, b = result("A", case={"size": "full"}), result("B", case={"device": "cuda:1"})
+    line = "merge a.json b.json -o all.json"
+    assert command(line, a=asked("auto", a), b=asked("auto", b)).code == 0
+    assert command(line, a=asked("auto", a), b=asked("tiny", b)).code == 2
+
+
+def test_categories_that_ran_apart_may_have_settings_of_their_own(command):
+    loose = result("A", case={"dtype": "bfloat16", "tolerance": 2.0})
+    done = command("merge a.json b.json -o all.json", a=run(result("A")), b=run(loose))
+    assert (done.code, "tolerance 1 and 2" in done.out) == (0, True)

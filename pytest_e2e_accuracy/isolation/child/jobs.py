@@ -15,6 +15,7 @@ from pytest_e2e_accuracy.checker.hardware import checkup
 from pytest_e2e_accuracy.checker.hardware import probe as probing
 from pytest_e2e_accuracy.isolation.child.card_count import counted_elsewhere
 from pytest_e2e_accuracy.isolation.child.life import SharedSupervision
+from pytest_e2e_accuracy.isolation.child.loaded_code import loaded_code
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.torch_compat import configs, warm_up
@@ -62,7 +63,7 @@ def check(supervision: SharedSupervision, case: Data) -> Data:
     settings = [*os.environ, *case["options"]]
     if not any("compile_threads" in setting.lower() for setting in settings):
         warm_up.follow_cores(supervision.cores)
-    return check_case(Case.from_json(case), supervision).to_json()
+    return {**check_case(Case.from_json(case), supervision).to_json(), "code": loaded_code()}
 
 
 def triage(supervision: Supervision, case: Data, attempt: Data, budget: float) -> Data:

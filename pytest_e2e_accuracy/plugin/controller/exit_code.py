@@ -6,14 +6,13 @@ import pytest
 
 from pytest_e2e_accuracy.plugin.options.arguments import UNJUDGED
 from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec
+from pytest_e2e_accuracy.reports.coverage import compared_any
 from pytest_e2e_accuracy.reports.phrases import count, some
 from pytest_e2e_accuracy.result import Outcome, RunResults, Status
 
 FLAKY = 7
 """What pytest-rerunfailures gives under `--fail-on-flaky`, though only without workers."""
 ABORT_BISECT = 130
-
-_CHECKED = (Status.PASS, Status.FAIL_ACCURACY)
 
 
 def decide(status: int, run: RunResults, spec: RunSpec, fail_on_flaky: bool) -> tuple[int, str]:
@@ -30,7 +29,7 @@ def decide(status: int, run: RunResults, spec: RunSpec, fail_on_flaky: bool) -> 
         return failed, f"The run is red: {len(run.lost)} of the selected cases never finished."
     if red := [result.case.id for result in run.results if spec.is_red(result)]:
         return failed, f"The run is red: {some(red, 1)} failed."
-    if not any(result.status in _CHECKED for result in run.results):
+    if not compared_any(run):
         return failed, "The run is red: no case got as far as a comparison, so nothing was checked."
     flaky = [result.case.id for result in run.results if result.outcome is Outcome.FLAKY]
     if flaky and fail_on_flaky:

@@ -22,9 +22,10 @@ class Ledger:
         self._started = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self._all_shards: tuple[str, ...] = ()
         self._to_be_rerun: dict[str, Result] = {}
-        self._ran_elsewhere: dict[str, Probe] = {}
         self.probes: dict[str, Probe] = {}
         """By worker. The first stands for the run."""
+        self.case_environments: dict[str, dict[str, Any]] = {}
+        """Of the cases that ran on another machine, or before the run was resumed."""
         self.begun = False
         self.selected: tuple[str, ...] = ()
         self.results: dict[str, Result] = {}
@@ -56,9 +57,7 @@ class Ledger:
             shard=self._spec.shard,
             started=self._started,
             all_shards=self._all_shards,
-            case_environments={
-                case_id: self.environment(probe) for case_id, probe in self._ran_elsewhere.items()
-            },
+            case_environments=dict(self.case_environments),
         )
 
     def environment(self, probe: Probe) -> dict[str, Any]:
@@ -84,7 +83,7 @@ class Ledger:
         self._to_be_rerun.pop(case_id, None)
         self.results[case_id] = result
         if probe.environment != self.probe.environment:
-            self._ran_elsewhere[case_id] = probe
+            self.case_environments[case_id] = self.environment(probe)
         for listener in self.on_result:
             listener(result)
 

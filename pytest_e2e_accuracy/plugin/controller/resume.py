@@ -11,16 +11,23 @@ from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.isolation.client.second_tries import met_a_full_disk
 from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
 from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec
+from pytest_e2e_accuracy.plugin.worker.fingerprints import Fingerprints
 from pytest_e2e_accuracy.plugin.worker.settling import expectation_of, settle
+from pytest_e2e_accuracy.reports.document import grouped
 from pytest_e2e_accuracy.reports.json_file import read_run
+from pytest_e2e_accuracy.reports.phrases import count, some
 from pytest_e2e_accuracy.result import Result, Status
 
-# The first two only say where files are. The rest are in the environment, or in the attempts.
+# The first two only say where files are, whose code is compared.
+# The rest are in the environment, or in the attempts.
 _NOT_COMPARED_AS_IS = ("source", "model_list", "device", "reference_device", "size", "seed")
 
 
-def resume(path: Path, spec: RunSpec, ledger: Ledger) -> None:
-    """Put the finished cases of `path` in the ledger, and check them when the run begins."""
+def resume(path: Path, spec: RunSpec, ledger: Ledger, folder: Path) -> list[str]:
+    """Put the finished cases of `path` in the ledger, and check them when the run begins.
+
+    Those whose code has changed stay out, and the lines returned say so. pytest ran in `folder`.
+    """
     earlier = read_run(path)
     finished = {
         result.case.id: result
@@ -40,6 +47,8 @@ def resume(path: Path, spec: RunSpec, ledger: Ledger) -> None:
     for result in finished.values():
         if difference := next(_other_settings(result, spec), None):
             raise refuse(f"{result.case.id} {difference}")
+    outdated = _outdated(finished, spec, Fingerprints(folder))
+    kept = {case_id: result for case_id, result in finished.items() if case_id not in outdated}
 
     def adopt() -> None:
         probe = ledger.probe
@@ -48,15 +57,34 @@ def resume(path: Path, spec: RunSpec, ledger: Ledger) -> None:
         now = {**ledger.environment(probe), "meta": None}
         if finished and (difference := next(_differences(then, now), None)):
             raise refuse(f"it is from another environment: {difference}")
-        for case_id, result in finished.items():
+        for case_id, result in kept.items():
             case = spec.cases[case_id]
+            ledger.case_environments[case_id] = earlier.environment_of(case_id)
             if not expectation_of(spec, probe, case).skip:
                 # Under today's rules.
                 again = settle(spec, probe, case, result.attempts)
                 ledger.results[case_id] = replace(again, triage=result.triage)
 
-    ledger.results.update(finished)
+    ledger.results.update(kept)
     ledger.on_begin.insert(0, adopt)
+    return [
+        f"{count(len(ids), 'case')} must run again, as {why}: {some(ids, 2)}"
+        for why, ids in grouped(outdated, outdated.__getitem__).items()
+    ]
+
+
+def _outdated(finished: Mapping[str, Result], spec: RunSpec, now: Fingerprints) -> dict[str, str]:
+    """By id, why a result does not speak for today's code."""
+    found = {}
+    for case_id, result in finished.items():
+        case = spec.cases[case_id]
+        changed = {key for attempt in result.attempts for key in now.changed(case, attempt.code)}
+        if changed:
+            names = sorted(key.strip("<>") for key in changed)
+            found[case_id] = f"there are changes in {some(names, 3)}"
+        elif not result.decisive.code:
+            found[case_id] = "the file does not tell which code ran"
+    return found
 
 
 def _other_settings(result: Result, spec: RunSpec) -> Iterator[str]:

@@ -14,6 +14,7 @@ from pytest_e2e_accuracy.isolation.client.machine import Machine, Probe
 from pytest_e2e_accuracy.isolation.system.limits import Limits
 from pytest_e2e_accuracy.plugin.controller import exit_code, signals
 from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
+from pytest_e2e_accuracy.plugin.controller.old_reports import OldReports
 from pytest_e2e_accuracy.plugin.controller.outputs import Outputs
 from pytest_e2e_accuracy.plugin.controller.past_runs import History
 from pytest_e2e_accuracy.plugin.controller.progress import Progress, say
@@ -42,6 +43,7 @@ class Controller:
         self._machine: Machine | None = None
         self._began = time.monotonic()
         self._core_use = ""
+        self._on_resuming: list[str] = []
         self._said: set[str] = set()
         self._closing_lines: list[str] = []
 
@@ -55,7 +57,9 @@ class Controller:
         to_the_end.enter_context(self._outputs.claim())
         to_the_end.push(self._resources)
         if settings.resume and settings.json and settings.json.exists():
-            resume(settings.json, spec, self.ledger)
+            self._on_resuming = resume(
+                settings.json, spec, self.ledger, config.invocation_params.dir
+            )
             self.collection.finished = frozenset(self.ledger.results)
         self.history = History(config, spec)
         self.limits = Limits(
@@ -102,8 +106,14 @@ class Controller:
     @usage_errors()
     def await_probe(self) -> None:
         """Bad devices and backends are found here."""
-        if self._machine:
-            self.meet("controller", self._machine.probe(self.spec.template))
+        if not self._machine:
+            return
+        try:
+            probe = self._machine.probe(self.spec.template)
+        except InputError:
+            OldReports.of(self.config).doubt_the_machine()
+            raise
+        self.meet("controller", probe)
 
     def meet(self, name: str, probe: Probe) -> None:
         is_new = probe not in self.ledger.probes.values()
@@ -125,6 +135,8 @@ class Controller:
         if self.spec.settings.resume:
             count = len(self.collection.finished)
             self._say_once(f"resuming: {self.spec.settings.json} has results for {count} cases")
+        for line in self._on_resuming:
+            self._say_once(f"resuming: {line}", yellow=True)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:

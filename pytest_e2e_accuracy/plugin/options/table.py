@@ -5,7 +5,9 @@
 from __future__ import annotations
 
 import os
+from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -139,7 +141,7 @@ def asked_for(config: pytest.Config) -> bool:
         return BRIEFING in config.workerinput
     if config.option.help or config.option.version:
         return False
-    named = (_texts(config, f"e2e_{name}") for name in ("suite", "json", "html"))
+    named = (_texts(config, config.option, f"e2e_{name}") for name in ("suite", "json", "html"))
     return any(named) or bool(typed_flags(config))
 
 
@@ -150,22 +152,38 @@ def typed_flags(config: pytest.Config) -> dict[str, str]:
 
 
 def read_settings(config: pytest.Config) -> Settings:
-    found: dict[str, Any] = {}
+    return Settings(**{row[0]: _value(config, config.option, *row[1:]) for row in _table()})
+
+
+def read_leniently(config: pytest.Config, options: Namespace) -> Settings:
+    """From options that pytest has yet to check. One with a bad value has its default."""
+    found = {}
     for setting, name, default, option in _table():
-        if default is False:
-            found[setting] = config.getoption(name) or _ini(config, name)
-        elif parsed := [_parse(name, option, text) for text in _texts(config, name, option)]:
-            found[setting] = tuple(parsed) if default == () else parsed[0]
+        with suppress(InputError):
+            found[setting] = _value(config, options, name, default, option)
     return Settings(**found)
 
 
 def is_given(config: pytest.Config, setting: str) -> bool:
-    return any(_texts(config, name) for each, name, _, _ in _table() if each == setting)
+    names = (name for each, name, _, _ in _table() if each == setting)
+    return any(_texts(config, config.option, name) for name in names)
 
 
-def _texts(config: pytest.Config, name: str, option: _Option | None = None) -> list[str]:
+def _value(
+    config: pytest.Config, options: Namespace, name: str, default: object, option: _Option
+) -> Any:
+    if default is False:
+        return getattr(options, name, False) or _ini(config, name)
+    if parsed := [_parse(name, option, text) for text in _texts(config, options, name, option)]:
+        return tuple(parsed) if default == () else parsed[0]
+    return default
+
+
+def _texts(
+    config: pytest.Config, options: Namespace, name: str, option: _Option | None = None
+) -> list[str]:
     """The command line replaces an ini setting, or adds to it where it can be repeated."""
-    typed, from_ini = config.getoption(name), _ini(config, name)
+    typed, from_ini = getattr(options, name, None), _ini(config, name)
     texts = [from_ini] if isinstance(from_ini, str) else from_ini
     if option:
         texts = [_beside_ini(config, text, option) for text in texts if text]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,7 @@ from pytest_e2e_accuracy.isolation.client.machine import Machine, Probe
 from pytest_e2e_accuracy.isolation.system.limits import Limits
 from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec
 from pytest_e2e_accuracy.plugin.worker import artifacts
+from pytest_e2e_accuracy.plugin.worker.fingerprints import Fingerprints
 from pytest_e2e_accuracy.plugin.worker.settling import expectation_of, settle
 from pytest_e2e_accuracy.result import Attempt, Result, Status
 from pytest_e2e_accuracy.variants import backend_of
@@ -45,6 +46,7 @@ class CaseRunner:
     source: str
     """Where the suite's files are on this machine."""
     on_output: Callable[[str], None] | None = None
+    fingerprints: Fingerprints = field(default_factory=lambda: Fingerprints(Path.cwd()))
 
     def run(self, case: Case, earlier: Sequence[Attempt]) -> Result:
         """One more attempt after the `earlier` ones, or all of the repeats."""
@@ -62,7 +64,8 @@ class CaseRunner:
                 folder = artifacts.case_folder(self.root, case) / f"attempt-{len(attempts) + 1}"
                 fresh = bool(attempts or settings.repeat)
                 attempt = self._attempt(self._here(replace(case, seed=seed)), folder, fresh)
-                attempts.append(replace(attempt, seed=seed))
+                code = self.fingerprints.of(self._here(case), attempt) if settings.json else {}
+                attempts.append(replace(attempt, seed=seed, code=code))
                 if attempt.status in (Status.SKIPPED, settings.bisect):
                     break
         return settle(self.spec, self.probe, case, attempts)
