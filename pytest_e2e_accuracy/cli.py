@@ -71,7 +71,8 @@ def _compare(arguments: argparse.Namespace) -> int:
     """Hold each run against the one before it. Exits 1 on a regression, a loss or no check."""
     paths = [arguments.old, *arguments.new]
     runs = [_read_json_or_csv(path) for path in arguments.new]
-    if _is_csv(arguments.old) and not holds_results(arguments.old):
+    is_baseline = _is_csv(arguments.old) and not holds_results(arguments.old)
+    if is_baseline:
         runs = Recorded(arguments.old, _note).before(runs, arguments.against_first)
     else:
         runs.insert(0, _read_json_or_csv(arguments.old))
@@ -81,6 +82,7 @@ def _compare(arguments: argparse.Namespace) -> int:
         list(zip(labels, runs, strict=True)),
         every_case=arguments.all,
         against_first=arguments.against_first,
+        first_is_baseline=is_baseline,
     )
     _show(comparison.sections, arguments)
     _annotate(comparison.regressions, runs[1:], arguments)

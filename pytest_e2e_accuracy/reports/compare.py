@@ -27,7 +27,11 @@ class Comparison:
 
 
 def compare(
-    runs: Sequence[tuple[str, RunResults]], *, every_case: bool = False, against_first: bool = False
+    runs: Sequence[tuple[str, RunResults]],
+    *,
+    every_case: bool = False,
+    against_first: bool = False,
+    first_is_baseline: bool = False,
 ) -> Comparison:
     """`runs` each come with a label. Each is held against the one before it, or the first."""
     first, *given = runs
@@ -37,6 +41,8 @@ def compare(
         steps.append((before, (label, with_losses(run, before[1]))))
     later = [after for _, after in steps]
     headline = [f"{label}: {_described(run)}" for label, run in (first, *later)]
+    if first_is_baseline:  # It records no settings.
+        headline[0] = f"{first[0]}: a baseline for {phrases.tally(first[1])}"
     sections, regressions = [], []
     for (old_label, old), (label, new) in steps:
         pairs = _pairs(old, new)

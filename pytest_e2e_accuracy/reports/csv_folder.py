@@ -171,7 +171,7 @@ def csv_path(case: Case, backend: str = "") -> Path:
 
 
 def _device(case: Case) -> str:
-    return case.device.partition(":")[0]
+    return case.device.partition(":")[0].strip().casefold()
 
 
 def _safe(name: str) -> str:

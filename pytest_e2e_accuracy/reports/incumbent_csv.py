@@ -83,9 +83,20 @@ def read_cells(path: Path) -> list[Cells]:
     if len(lines) == 1 and not {*re.split(r"\W", text.casefold())} & cells.STATUS_WORDS:
         return []
     rows = list(csv.DictReader(lines)) if lines[0] == ",".join(COLUMNS) else []
-    if not rows or any(None in (*row, *row.values()) for row in rows):  # Others have saved it.
-        rows = [record.cells for record in read_table(text, path, _LAYOUT, lambda notice: None)[1]]
+    # Only what others have saved goes through the lenient reader, which tidies names.
+    if len(rows) != len(lines) - 1 or not rows or not all(map(_is_as_written, rows)):
+        rows = []
+        for record in read_table(text, path, _LAYOUT, lambda notice: None)[1]:
+            with errors_at(path, record.row):
+                record.check_width()
+                _status_of(record.cells)
+            rows.append(record.cells)
     return [{name: escape.from_spreadsheet_cell(c) for name, c in row.items()} for row in rows]
+
+
+def _is_as_written(row: Cells) -> bool:
+    is_whole = None not in (*row, *row.values())
+    return is_whole and bool(row["name"]) and row["accuracy"].casefold() in cells.STATUS_WORDS
 
 
 def holds_results(path: Path) -> bool:
@@ -128,10 +139,14 @@ def _read_rows(path: Path, notify: Notify) -> Iterator[Result]:
             yield _result(named.groupdict("") | given)
 
 
-def _result(values: dict[str, str]) -> Result:
-    if "name" not in values or "accuracy" not in values:
+def _status_of(row: Cells) -> Status:
+    if not (row.get("name") and row.get("accuracy")):
         raise InputError("a row needs a name and an accuracy")
-    status = cells.status(values["accuracy"])
+    return cells.status(row["accuracy"])
+
+
+def _result(values: Cells) -> Result:
+    status = _status_of(values)
     exact = cells.status(values.get("status", status))
     if _NEAREST_STATUS.get(exact) == status:
         status = exact

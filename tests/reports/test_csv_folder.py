@@ -60,9 +60,18 @@ def test_rows_that_others_wrote_or_saved_stay_with_their_columns(command):
     assert table(columns=("name", "accuracy", "ticket")) == ["A pass ", "Z OOM 17"]
 
 
-def test_a_file_that_cannot_be_read_is_not_overwritten(command):
+def test_a_spreadsheets_total_and_empty_rows_are_no_models(command):
+    command(WRITE, r=run(result("A")))
+    commas = "," * PLAIN.read_text().splitlines()[0].count(",")
+    PLAIN.write_text(f"{PLAIN.read_text()}{commas}\nTotal{commas}\n")
+    command(WRITE, r=run(result("B")))
+    assert table() == ["A pass", "B pass"]
+
+
+@pytest.mark.parametrize("text", ["cuda,Z,1,OOM\n", "dev,name,accuracy\ncuda,,OOM\n"])
+def test_a_file_that_cannot_be_read_is_not_overwritten(command, text):
     PLAIN.parent.mkdir(parents=True)
-    PLAIN.write_text(text := "cuda,Z,1,OOM\n")
+    PLAIN.write_text(text)
     done = command(WRITE, r=run(result("A")))
     assert (done.code, PLAIN.read_text()) == (2, text)
     assert "mend or remove it" in done.err
