@@ -1,4 +1,7 @@
-"""A baseline as the old side of a comparison."""
+"""A baseline as the old side of a comparison.
+
+Not through `Expectations`, which needs packages that the commands do without.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,6 @@ from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import phrases
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
 from pytest_e2e_accuracy.selection.baselines.lookup import Baseline, is_named_for
-from pytest_e2e_accuracy.selection.expectations import Expectations
 from pytest_e2e_accuracy.selection.tables.table import Notify
 
 
@@ -70,16 +72,22 @@ class Recorded:
         kinds = {r.case.category: r for r in run.results if r.case.suite in suites}
         return {name: r for name, r in kinds.items() if self._of(r.case).file_for(r.case)}
 
+    def _status(self, case: Case) -> Status:
+        file = self._of(case).file_for(case)
+        column, entries = (file.status_column(case), file.entries_of(case)) if file else ("", [])
+        return entries[0].statuses[column] if entries and column else Status.PASS
+
     def _judged(self, result: Result) -> Result:
-        expectation = Expectations(baseline=self._of(result.case)).for_case(result.case, {})
-        again = expectation.settle(result.case, result.attempts, repeated=result.repeated)
-        return replace(again, case=result.case, triage=result.triage)
+        if result.status in (Status.PASS, Status.SKIPPED):
+            return result
+        recorded = self._status(result.case)
+        deciding = result.attempts if result.repeated else [result.decisive]
+        is_known = all(a.status in (Status.PASS, recorded) and not a.is_our_error for a in deciding)
+        return replace(result, outcome=Outcome.EXPECTED_FAILURE if is_known else Outcome.FAILED)
 
     def _expected(self, like: Result, case: Case) -> Result:
         """With the settings of `like`, since a baseline records none."""
-        failures = Expectations(baseline=self._of(case)).for_case(case, {}).rule.statuses
-        status, outcome = (
-            (failures[0], Outcome.EXPECTED_FAILURE) if failures else (Status.PASS, Outcome.PASSED)
-        )
+        status = self._status(case)
+        outcome = Outcome.PASSED if status is Status.PASS else Outcome.EXPECTED_FAILURE
         attempt = Attempt(status, size=like.decisive.size, seed=like.attempts[0].seed)
         return Result(case, (attempt,), outcome, repeated=like.repeated)

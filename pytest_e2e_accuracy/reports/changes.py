@@ -54,7 +54,10 @@ def changes(old_run: RunResults, new_run: RunResults) -> Changes:
 
 def _was_green(old: Result, new: Result) -> bool:
     was_expected = old.outcome is Outcome.EXPECTED_FAILURE
-    is_another = _fails_otherwise(old, new) or new.decisive.is_our_error
+    others = {attempt.status for attempt in new.attempts} - {Status.PASS, old.status}
+    is_another = (
+        _fails_otherwise(old, new) or new.decisive.is_our_error or bool(new.repeated and others)
+    )
     return old.status in _NOT_FAILURES or (was_expected and is_another)
 
 
