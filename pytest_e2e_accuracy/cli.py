@@ -1,4 +1,4 @@
-"""`e2e-accuracy`: the commands that work on saved results, without torch."""
+"""`e2e-accuracy`: the commands. None of them imports torch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from contextlib import redirect_stdout, suppress
 from io import StringIO, TextIOWrapper
 from pathlib import Path
 
-from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.errors import NEEDS_WSL, InputError
 from pytest_e2e_accuracy.reports import environments, escape
 from pytest_e2e_accuracy.reports.against_baseline import Recorded
 from pytest_e2e_accuracy.reports.annotations import workflow_commands
@@ -31,6 +32,7 @@ from pytest_e2e_accuracy.selection.baselines.update import update_baseline
 from pytest_e2e_accuracy.selection.durations import write_durations
 
 FINE, REGRESSION_OR_LOST, BAD_INPUT = 0, 1, 2
+LACKING = 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,6 +56,26 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
             return _parser().parse_args(argv)
     finally:
         _print(help_text.getvalue().splitlines())
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    """Say whether this machine can run a night, and what to install. Exits 1 if it cannot."""
+    if sys.platform == "win32":
+        _print([f"LACK  {NEEDS_WSL}"])
+        return LACKING
+    # Not above: the other commands need neither Unix nor psutil.
+    from pytest_e2e_accuracy.doctor import examine
+
+    settings = {name: getattr(arguments, name) for name in ("device", "backend")}
+    lacks = 0
+    for topic, is_fine, text in examine(Case("", "", imports=tuple(arguments.imports), **settings)):
+        first, *rest = escape.lines(text)
+        _print(
+            [f"{'ok' if is_fine else 'LACK':6}{topic:14}{first}", *(f"{'':20}{x}" for x in rest)]
+        )
+        lacks += not is_fine
+    _print([f"This machine {'cannot' if lacks else 'can'} run a night."])
+    return LACKING if lacks else FINE
 
 
 def _merge(arguments: argparse.Namespace) -> int:
@@ -211,8 +233,8 @@ def _note(notice: str) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="e2e-accuracy",
-        description="Work on the results that pytest --e2e-json saved.",
-        epilog="Exit codes: 0 fine, 1 a regression, a lost case or nothing checked, "
+        description="Examine this machine, or work on the results that pytest --e2e-json saved.",
+        epilog="Exit codes: 0 fine, 1 a regression, a lost case, nothing checked or a lack, "
         "2 bad input or a failed write.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -221,6 +243,13 @@ def _parser() -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         subparser.set_defaults(run=run)
         return subparser
+
+    examining = command("doctor", _doctor)
+    examining.add_argument("--device", default="auto", type=str.lower, help="as --e2e-device")
+    examining.add_argument("--backend", default="inductor", help="as --e2e-backend")
+    examining.add_argument(
+        "--import", dest="imports", action="append", default=[], help="as --e2e-import"
+    )
 
     merging = command("merge", _merge)
     merging.add_argument("inputs", nargs="+", type=Path, metavar="IN.json")

@@ -19,3 +19,6 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.0) -> str:
     """The end of a message about an unknown name; empty where there is nothing to suggest."""
     match = nearest(name, known, cutoff)
     return f"; did you mean {match!r}?" if match else ""
+
+
+NEEDS_WSL = "a run needs Unix sockets and signals, which Windows lacks: use WSL"

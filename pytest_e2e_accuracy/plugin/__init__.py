@@ -41,6 +41,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     if not table.asked_for(config):
         return (yield)
 
+    early.refuse_windows()
     from pytest_e2e_accuracy.plugin.activation import run_session
 
     return (yield from run_session(config))

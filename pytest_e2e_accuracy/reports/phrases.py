@@ -79,6 +79,8 @@ def multiple(ratio: float) -> str:
     """An error as a multiple of another; empty where that is not a number."""
     if not math.isfinite(ratio):
         return ""
+    if 1 < ratio < 1.05:  # Or a failure would read as 1.0x.
+        return f"{max(ratio, 1.01):.2f}x"
     return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x" if ratio < 1e7 else f"{ratio:.0e}x"
 
 

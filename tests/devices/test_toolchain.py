@@ -60,3 +60,11 @@ def test_a_run_whose_compiler_builds_no_kernel_stops_once(tmp_path, old_compiler
     result.stdout.fnmatch_lines(["*Inductor cannot compile even one line here*"])
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     assert 1 <= len(project.json()["cases"]) <= max(1, int(workers))
+
+
+def test_windows_gets_a_usage_error_that_names_wsl(tmp_path):
+    project = Project(tmp_path, small=GOOD)
+    project.write("windows.py", "import sys; sys.platform, sys.modules['fcntl'] = 'win32', None")
+    result = project.run("-p", "windows", "--e2e-suite=models", env={"PYTHONPATH": str(tmp_path)})
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["ERROR: *use WSL"])

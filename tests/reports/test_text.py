@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 
+from pytest_e2e_accuracy.reports.phrases import multiple
 from pytest_e2e_accuracy.reports.rates import confidence_interval, seed_pattern
 from pytest_e2e_accuracy.reports.speed import progress
 from pytest_e2e_accuracy.reports.text import describe, describe_attempt, summary
@@ -162,3 +163,7 @@ def test_progress(seconds, ending):
     line = progress(3, 2, 10, seconds)
     assert line.startswith("3 of 10 done, 2 running")
     assert line.endswith(ending)
+
+
+def test_a_failure_never_reads_as_within_its_bound():
+    assert list(map(multiple, (0.96, 1.001, 1.04, 1.2))) == ["1.0x", "1.01x", "1.04x", "1.2x"]

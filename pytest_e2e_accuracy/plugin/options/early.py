@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import shlex
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 
 import pytest
+
+from pytest_e2e_accuracy.errors import NEEDS_WSL
 
 # With any of these pytest runs nothing.
 DRY_RUNS = (
@@ -24,6 +27,12 @@ DRY_RUNS = (
 _LOOKED = pytest.StashKey[bool]()
 
 
+def refuse_windows() -> None:
+    """Before any import of ours would end in a traceback."""
+    if sys.platform == "win32":
+        raise pytest.UsageError(f"pytest-e2e-accuracy: {NEEDS_WSL}")
+
+
 def clear_old_reports(config: pytest.Config, options: Namespace, args: Sequence[str]) -> None:
     config.stash[_LOOKED] = True
     # A worker has its controller's command line, and does not yet know that it is a worker.
@@ -35,6 +44,7 @@ def clear_old_reports(config: pytest.Config, options: Namespace, args: Sequence[
         ):
             return
 
+    refuse_windows()
     from pytest_e2e_accuracy.plugin.controller.old_reports import OldReports
 
     OldReports.of(config).clear(options, args)

@@ -37,6 +37,7 @@ class Distribution:
         self._all_are_local = False
         self._lifelines: dict[Node, Any] = {}
         self._collected: set[str] | None = None
+        self._reason_to_fail = ""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
@@ -110,6 +111,11 @@ class Distribution:
         with suppress(OSError):  # On a full disk the result matters more than its evidence.
             transport.take_evidence(report, artifacts.case_folder(self._controller.root, case))
 
+    def pytest_testnodedown(self, node: Node) -> None:
+        self._reason_to_fail = self._reason_to_fail or getattr(node, "workeroutput", {}).get(
+            "shouldfail", ""
+        )
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_handlecrashitem(self, crashitem: str) -> bool | None:
         # Keeps pytest-rerunfailures from moving the case to a worker that lacks its attempts.
@@ -124,8 +130,9 @@ class Distribution:
             return (yield)
         except Interrupted:
             # xdist makes -x an interruption, but the user may never have asked for workers.
-            if session.shouldfail:
-                raise session.Failed(session.shouldfail) from None
+            if reason := session.shouldfail or self._reason_to_fail:
+                session.shouldfail = reason
+                raise session.Failed(reason) from None
             raise
         except RuntimeError:
             if not self._xdist.session_finished:
