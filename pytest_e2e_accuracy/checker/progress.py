@@ -113,9 +113,17 @@ class Progress:
             timings={phase: round(seconds, 3) for phase, seconds in self._timings.items()},
             peak_memory={"card": self.turns.peak()},
             stages=tuple(self.turns.stages),
-            notes=(*dict.fromkeys(self.notes), *[_KEPT_CASTS] * remarks.kept_casts),
+            notes=(*dict.fromkeys(self.notes), *_about_the_reference(remarks)),
             reference_device=remarks.reference_device.type if is_built else "",
             dropout=rate if is_built else "",
             attention={run: sorted(kernels) for run, kernels in remarks.attention.items()},
             **self._particulars,  # type: ignore[arg-type]
         )
+
+
+def _about_the_reference(remarks: Remarks) -> Iterator[str]:
+    if remarks.kept_casts:
+        yield _KEPT_CASTS
+    for operator, dtype in remarks.narrowed.items():
+        name = str(dtype).removeprefix("torch.")
+        yield f"{operator} has no float64, so the reference ran it alone in {name}."

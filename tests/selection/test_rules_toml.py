@@ -151,10 +151,11 @@ def test_shipped_rules_name_listed_models(suite):
     assert models <= set(known_names(suite))
 
 
-def test_the_shipped_flaky_marks_are_for_training():
+def test_the_shipped_flaky_marks_are_for_training_on_an_xpu():
     expectations = Expectations.load(resolve_suite("huggingface"))
     [mark] = [rule for rule in expectations.suite_rules if "Intel GPUs" in rule.reason]
     assert len(mark.where["model"]) == 10
-    for mode, reruns in (("training", 2), ("inference", 0)):
-        xlnet = case("XLNetLMHeadModel", suite="huggingface", mode=mode)
+    places = ("training", "xpu:1", 2), ("inference", "xpu", 0), ("training", "cuda", 0)
+    for mode, device, reruns in places:
+        xlnet = case("XLNetLMHeadModel", suite="huggingface", mode=mode, device=device)
         assert expectations.for_case(xlnet, {}).reruns == reruns

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from pytest_e2e_accuracy.attribution import runs_their_code
-from pytest_e2e_accuracy.torch_compat.operators import OperatorMode, is_mutating, map_arguments
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
+from pytest_e2e_accuracy.torch_compat.operators import (
+    OperatorMode,
+    is_mutating,
+    map_arguments,
+    map_leaves,
+    written_arguments,
+)
 
 _WIDER = {
     torch.float16: torch.float64,
@@ -19,14 +26,61 @@ _WIDER = {
 }
 
 
+_WIDEST_FIRST = (torch.float32, torch.bfloat16, torch.float16)
+
+
 class _Widening(OperatorMode):
+    def __init__(self, narrowed: dict[str, torch.dtype] | None) -> None:
+        super().__init__()
+        self._narrowed = narrowed
+
     @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("dtype") in _WIDER:
             kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
         if not (operator.is_view or is_mutating(operator)) and any(map(_is_narrow, args)):
             args = map_arguments(lambda a: a.to(_WIDER[a.dtype]) if _is_narrow(a) else a, args)
-        return operator(*args, **kwargs)
+        try:
+            return operator(*args, **kwargs)
+        except Exception as error:
+            if self._narrowed is None or operator.is_view or is_trouble(error):
+                raise
+            for dtype in _WIDEST_FIRST:
+                try:
+                    result = _in_dtype(dtype, operator, args, kwargs)
+                except Exception as narrow_error:
+                    if is_trouble(narrow_error):
+                        raise
+                else:
+                    self._narrowed[str(operator.overloadpacket)] = dtype
+                    return result
+            raise
+
+
+@runs_their_code
+def _in_dtype(
+    dtype: torch.dtype, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """What it returns or writes is float64 again."""
+    originals: dict[int, torch.Tensor] = {}
+
+    def narrow(value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.dtype == torch.float64):
+            return dtype if value is torch.float64 else value
+        originals[id(copy := value.to(dtype))] = value
+        return copy
+
+    def widen(value: Any) -> Any:
+        if id(value) in originals:
+            return originals[id(value)]
+        return value.to(_WIDER[value.dtype]) if _is_narrow(value) else value
+
+    narrow_args, narrow_kwargs = map_leaves(narrow, (args, kwargs))
+    result = operator(*narrow_args, **narrow_kwargs)
+    for written in written_arguments(operator, narrow_args, narrow_kwargs):
+        if id(written) in originals:
+            originals[id(written)].copy_(written)
+    return map_leaves(widen, result)
 
 
 def _is_narrow(value: object) -> bool:
@@ -34,12 +88,15 @@ def _is_narrow(value: object) -> bool:
 
 
 @contextmanager
-def everything_in_float64() -> Iterator[None]:
-    """Many models cast to float32 for a softmax, norm or rotary table, whatever their dtype."""
+def everything_in_float64(narrowed: dict[str, torch.dtype] | None = None) -> Iterator[None]:
+    """Many models cast to float32 for a softmax, norm or rotary table, whatever their dtype.
+
+    With `narrowed`, an operator that refuses float64 runs in its widest dtype, and is noted there.
+    """
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Widening():
+        with _Widening(narrowed):
             yield
     finally:
         torch.set_default_dtype(previous)

@@ -127,7 +127,7 @@ class _RandomRounding(OperatorMode):
         wide_kwargs = dict(zip(kwargs, map_arguments(widen, kwargs.values()), strict=True))
         try:
             return _as_list(operator(*wide_args, **wide_kwargs))
-        except RuntimeError as error:  # Some kernels exist in few dtypes.
+        except Exception as error:  # Some kernels exist in few dtypes.
             if is_trouble(error):
                 raise
             return None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,15 @@ class Remarks:
     dropouts: Counter[str] = field(default_factory=Counter)
     kept_casts: bool = False
     """The float64 run worked only with the model's own casts to narrower types left in."""
+    narrowed: dict[str, torch.dtype] = field(default_factory=dict)
+    """The operators that have no float64, and what each ran in."""
+
+
+class _Way(NamedTuple):
+    device: torch.device
+    lean: bool = False
+    narrows: bool = False
+    widens: bool = True
 
 
 @dataclass
@@ -84,14 +93,17 @@ class ReferenceRuns:
         # A model may change its weights, and so need real ones. Some devices lack single float64
         # operators. Some models reinterpret float32 bits.
         may_be_lean = any(map(is_large, plan.module.parameters())) and not plan.between_calls
-        ways = [(devices[0], True, True)] * may_be_lean
-        ways += [(device, widen, False) for widen in (True, False) for device in devices]
-        for device, widen, lean in ways:
+        leanest_first = (True, False)[not may_be_lean :]
+        ways = [_Way(devices[0], lean=True)] * may_be_lean + [_Way(device) for device in devices]
+        narrowing = [_Way(devices[0], lean, narrows=True) for lean in leanest_first]
+        ways = narrowing if remarks.narrowed else ways + narrowing
+        for device, lean, narrows, widen in (*ways, *(_Way(d, widens=False) for d in devices)):
             if widen and not plan.bears_modes:
                 continue
+            narrowed: dict[str, torch.dtype] = {}
             try:
                 weights = plan.weights.wide(plan.module, device, self._step) if lean else None
-                arithmetic = everything_in_float64() if widen else None
+                arithmetic = everything_in_float64(narrowed if narrows else None) if widen else None
                 instance = plan.instance(FLOAT64, device, weights, step=self._step)
                 observation = self._observe("reference", instance, arithmetic)
             except Exception as error:
@@ -100,6 +112,7 @@ class ReferenceRuns:
                 first_error = first_error or (None if lean else error)
             else:
                 remarks.reference_device = device
+                remarks.narrowed |= narrowed
                 remarks.kept_casts |= plan.bears_modes and not widen
                 return observation
         raise NoReferenceError from first_error
