@@ -31,6 +31,11 @@ def test_it_fails_under_the_faulty_backend_alone(
     assert python(repro).returncode == 0
 
 
+def test_inputs_that_overlap_still_do_in_the_repro_of_an_exception(triage, python):
+    found = triage(case_of("overlapping", "training", backend=f"{BACKENDS}:refuses_overlap"))
+    assert "the inputs overlap" in python(Path(found.repro)).stderr
+
+
 def test_a_result_that_a_kernel_never_stores_is_not_held_against_it():
     source = """extern "C" void kernel(float* in_out_ptr0, float* in_out_ptr1) {
         auto tmp0 = at::vec::Vectorized<float>::loadu(in_out_ptr0 + x0, 8);

@@ -165,7 +165,7 @@ class ReproSearch:
             for finding in failures
             if finding.kind not in ("refusal", "draw")
         }
-        if not (refusals or tolerances):
+        if not (refusals or tolerances or lab.failure.status is Status.FAIL_TO_RUN):
             return
         for twice in (False, True)[: 1 + self._uses_caches]:
             conditions, path = self._model_conditions(), lab.new_folder() / script.NAME

@@ -97,3 +97,12 @@ def _lenient_cross_entropy(chance, label):
 
 def counts_double(graph, example_inputs):
     return lambda *args: [y if y.is_floating_point() else 2 * y for y in graph(*args)]
+
+
+def refuses_overlap(graph, example_inputs):
+    def run(*args):
+        if len({arg.untyped_storage().data_ptr() for arg in args}) < len(args):
+            raise RuntimeError("the inputs overlap")
+        return graph(*args)
+
+    return run
