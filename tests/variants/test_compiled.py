@@ -65,7 +65,7 @@ def test_dynamic_does_not_pass_if_little_of_the_model_is_reused():
     def by_rows(model, x):
         x = x * 2
         torch._dynamo.graph_break()
-        return sum(plain(model, row) for row in x)
+        return torch.stack([plain(model, row) for row in x.unbind()])
 
     attempt = check(Model(by_rows), torch.randn(2, 24), variant="dynamic")
     assert attempt.status == "not_compiled"
