@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model import shards
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 
 T = TypeVar("T")
@@ -138,15 +139,8 @@ def unchanged(tensor: Tensor, original: Tensor) -> bool:
 def dense(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Widened):
         return tensor.clone()
-    if hasattr(tensor, "device_mesh"):
-        return _gathered(tensor)
+    if shards.is_sharded(tensor):
+        return shards.gathered(tensor)
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
-
-
-def _gathered(sharded: Any) -> Tensor:
-    """Every rank must ask at once. By way of the host, since gloo gathers little on a card."""
-    own, shards = sharded.to_local(), [None] * sharded.device_mesh.size()
-    torch.distributed.all_gather_object(shards, own.cpu().clone())
-    return torch.cat(shards, sharded.placements[0].dim).to(own.device)  # type: ignore[arg-type]

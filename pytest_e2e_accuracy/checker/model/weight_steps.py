@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model import shards
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.torch_compat import operators
 
@@ -53,12 +54,10 @@ def _factors(shape: torch.Size, step: int) -> Tensor:
 
 
 def _scale(weight: Any, factors: Tensor, narrow: torch.dtype) -> None:
-    if hasattr(weight, "device_mesh"):
-        mesh, axis = weight.device_mesh, weight.placements[0].dim
-        shards = factors.expand(weight.shape).chunk(mesh.size(), axis)
-        if mesh.get_local_rank() >= len(shards):
+    if shards.is_sharded(weight):
+        if not (own := shards.own_parts(weight, factors)):
             return
-        weight, factors = weight.to_local(), shards[mesh.get_local_rank()]
+        weight, factors = own
     weight = weight.stored if isinstance(weight, Widened) else weight
     narrow = torch.complex64 if weight.is_complex() else narrow
     factors = factors.to(weight.device, narrow)
