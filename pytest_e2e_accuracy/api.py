@@ -13,7 +13,7 @@ from pytest_e2e_accuracy.reports.notebook import as_html
 from pytest_e2e_accuracy.reports.text import describe_attempt
 from pytest_e2e_accuracy.result import Attempt, Finding, Status
 from pytest_e2e_accuracy.selection.matrix import choose, parse_variant
-from pytest_e2e_accuracy.variants import conflict
+from pytest_e2e_accuracy.variants import conflict, missing_extra
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +81,7 @@ def check(
     for name in settings.keys() - names:
         hint = did_you_mean(name, names, 0.6) or ": torch.compile's own go in compile={...}"
         raise InputError(f"check takes no {name!r}{hint}")
-    if reason := conflict(variant := parse_variant(variant or "")):
+    if reason := conflict(variant := parse_variant(variant or "")) or missing_extra(variant):
         raise InputError(reason)
     if not (isinstance(tolerance, int | float) and 0 < tolerance < float("inf")):
         raise InputError(f"the tolerance must be a number above 0, not {tolerance!r}")

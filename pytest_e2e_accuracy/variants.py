@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_e2e_accuracy.case import MODES, Case
+from pytest_e2e_accuracy.extras import lack_of
 
 NO_VARIANT = "none"
 """How options and rules spell plain `torch.compile`, whose `Case.variant` is empty."""
@@ -56,6 +57,8 @@ class Variant:
     """This and `weights` multiply the estimate of its memory."""
     wrong_backends: tuple[str, ...] = ()
     """Those that fail under it by themselves, so that triage learns nothing from them."""
+    extra: str = ""
+    """The library that it needs."""
 
 
 def _on_ranks(transform: str, extends: str = "") -> Variant:
@@ -67,6 +70,10 @@ def _uncompiled(transform: str, mode: str, *conditions: Condition) -> Variant:
     return Variant(transform, mode, conditions, "variant", acts_on="caller", uses_backend=False)
 
 
+def _quantised(name: str, mode: str = "inference") -> Variant:
+    return Variant(f"quantised:{name}", mode, triage="stage", acts_on="model", extra="torchao")
+
+
 VARIANTS = {
     "ddp": _on_ranks("data_parallel:ddp"),
     "ddp_static_graph": _on_ranks("data_parallel:ddp_static_graph", extends="ddp"),
@@ -75,6 +82,11 @@ VARIANTS = {
     "dynamic": Variant("dynamic:dynamic", activations=1.25),
     # Weights, gradients, two moments and a temporary, where a plain case has the first two.
     "optimizer": Variant("optimizer:optimizer", "training", triage="stage", weights=2.5),
+    "int8_weight_only": _quantised("int8_weight_only"),
+    "int8_dynamic": _quantised("int8_dynamic"),
+    "int4_weight_only": _quantised("int4_weight_only"),
+    "float8_inference": _quantised("float8_inference"),
+    "float8_training": _quantised("float8_training", "training"),
     "generate": Variant("generate:generate", "inference", triage="stage", acts_on="model"),
     "export": _uncompiled("exported:export", "inference"),
     "aot_inductor": Variant(
@@ -146,7 +158,12 @@ def obstacle(case: Case) -> str | None:
             lack = f"applies only to {row.mode}"
         if lack:
             return f"{name} {lack}"
-    return conflict(case.variant)
+    return conflict(case.variant) or missing_extra(case.variant)
+
+
+def missing_extra(variant: str) -> str | None:
+    lacks = ((name, lack_of(VARIANTS[name].extra)) for name in parts(variant))
+    return next((f"{name} {lack}" for name, lack in lacks if lack), None)
 
 
 def _clash(name: str, other_name: str) -> str | None:
@@ -155,6 +172,8 @@ def _clash(name: str, other_name: str) -> str | None:
         return "the first is for training, and the second for inference"
     if one.acts_on == other.acts_on == "caller":
         return "each has its own way to run the model"
+    if one.extra == other.extra == "torchao":
+        return "each quantises the same weights"
     if one.triage == "variant" and other_name != "channels_last":
         return f"{name} does not go through torch.compile"
     if name == "optimizer" and other.has_ranks:

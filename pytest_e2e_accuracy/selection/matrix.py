@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
-from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS, combined, conflict
+from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS, combined, conflict, missing_extra
 
 # Other tools' names, for which spelling alone would suggest the wrong one of ours.
 _USUAL_MEANING = {
@@ -61,13 +61,15 @@ def parse_variant(text: str) -> str:
 
 
 def parse_variants(text: str) -> list[str]:
-    """`all` stands for each by itself, and for none."""
+    """`all` stands for each by itself, and for none. It skips those whose library is missing."""
     chosen = []
     for word in [word for word in text.split(",") if word.strip()] or [text]:
         is_all = (
             "+" not in word and choose("variant", word, [NO_VARIANT, *VARIANTS, "all"]) == "all"
         )
         chosen += ["", *VARIANTS] if is_all else [parse_variant(word)]
+        if not is_all and (lack := missing_extra(chosen[-1])):
+            raise InputError(lack)
     if reason := next(filter(None, map(conflict, chosen)), None):
         raise InputError(reason)
     return list(dict.fromkeys(chosen))
