@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 from pytest_e2e_accuracy.reports.notebook import as_html
 from pytest_e2e_accuracy.reports.text import describe_attempt
@@ -95,7 +95,7 @@ def check(
         suite="check",
         model=subject.name,
         size="full",
-        dtype=choose("dtype", str(dtype or subject.dtype).removeprefix("torch."), DTYPES),
+        dtype=choose("dtype", str(dtype or subject.dtype).removeprefix("torch."), KNOWN_DTYPES),
         mode=choose("mode", mode or subject.mode, MODES),
         device=str(device),
         variant=variant,

@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 from pytest_e2e_accuracy.record import Record
 
 DTYPES = ("float32", "bfloat16", "float16", "amp_bf16", "amp_fp16")
+AS_BUILT = "as_built"
+KNOWN_DTYPES = (*DTYPES, AS_BUILT)
+"""With the one that `all` leaves out."""
 MODES = ("training", "inference")
 QUICK_SUITE = "huggingface_quick"
 SIZES = ("auto", "full", "shallow", "tiny")

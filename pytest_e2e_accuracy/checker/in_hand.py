@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_e2e_accuracy.case import DTYPES, Case
+from pytest_e2e_accuracy.case import AS_BUILT, DTYPES, Case
 from pytest_e2e_accuracy.checker.attempt import Given, check_case
 from pytest_e2e_accuracy.checker.compile import backends
 from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
 from pytest_e2e_accuracy.checker.hardware import devices, environment
+from pytest_e2e_accuracy.checker.model import mixed
 from pytest_e2e_accuracy.checker.model.callables import OWNER, CallableModule
 from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors
+from pytest_e2e_accuracy.checker.randomness.torch_state import allows_tf32
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.suites.workload import Workload, as_inputs
@@ -66,8 +68,10 @@ class InHand:
 
     @property
     def dtype(self) -> str:
-        weights = list(self.workload.module.parameters())
-        tensors = weights or distinct_tensors(self.workload.inputs)
+        module = self.workload.module
+        tensors = [*module.parameters()] or distinct_tensors(self.workload.inputs)
+        if len(mixed.float_dtypes((*tensors, *module.buffers()))) > 1:
+            return AS_BUILT
         names = (str(tensor.dtype).removeprefix("torch.") for tensor in tensors)
         return next((name for name in names if name in DTYPES), DTYPES[0])
 
@@ -97,6 +101,8 @@ class InHand:
         for name in _FOR_SUITES:
             if getattr(case, name):
                 yield f"{name} is for a suite's models, and changed nothing."
+        if allows_tf32():
+            yield "Your float32 matmul precision was not followed: the check runs with 'highest'."
         _, *parts = self.workload.module.modules()
         if any(map(precompiled.arguments_of, parts)):
             yield f"Parts that were already compiled are compiled anew, by {case.backend}."

@@ -10,6 +10,7 @@ from functools import partial
 from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.first_run import fitted_to_eager
+from pytest_e2e_accuracy.checker.model.key_precision import with_units_of_keys
 from pytest_e2e_accuracy.checker.model.stray_weights import with_own_weights
 from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan, Transform
 from pytest_e2e_accuracy.checker.progress import Progress
@@ -28,8 +29,9 @@ def with_variants(plan: Plan, variant: str) -> Plan:
     def acting_on(what: str) -> list[Transform]:
         return [partial(_apply, name) for name in parts(variant) if VARIANTS[name].acts_on == what]
 
-    transforms = [with_own_weights, *acting_on("model"), fitted_to_eager, *acting_on("compiler")]
-    for transform in (*transforms, *acting_on("caller"), within_their_contracts):
+    prepared = [with_own_weights, *acting_on("model"), fitted_to_eager, with_units_of_keys]
+    compiled = [*acting_on("compiler"), *acting_on("caller"), within_their_contracts]
+    for transform in (*prepared, *compiled):
         plan = transform(plan)
     if plan.compilation.arguments and not plan.compilation.uses_dynamo:
         return plan.with_notes(f"The arguments of torch.compile do not apply to {variant}.")

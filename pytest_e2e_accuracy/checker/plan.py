@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,12 +16,14 @@ from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation, Watcher
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.model import mixed
 from pytest_e2e_accuracy.checker.model.call import Call
-from pytest_e2e_accuracy.checker.model.copying import copy_inputs, copy_module
+from pytest_e2e_accuracy.checker.model.copying import convert, copy_inputs, copy_module
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, call_with, thinned
 from pytest_e2e_accuracy.checker.model.other_inputs import all_fresh_inputs
-from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, Precision
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, Precision, as_built
 from pytest_e2e_accuracy.checker.model.shared_weights import SharedWeights
+from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors
 from pytest_e2e_accuracy.checker.model.user_hooks import PythonState, change_between_calls
 from pytest_e2e_accuracy.checker.model.weight_steps import take_steps
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import make_rates_vanish
@@ -67,6 +70,8 @@ class Plan:
     reference_device: torch.device
     compilation: Compilation = field(default_factory=Compilation)
     tolerance: float = 1.0
+    units: Mapping[str, float] = field(default_factory=dict)
+    """Of a mixed model's keys."""
     eager_on_cpu: bool = False
     has_given_inputs: bool = False
     """The second call's come from the suite, and are not derived from the first's."""
@@ -113,13 +118,19 @@ class Plan:
             third = all_fresh_inputs(second, survives_refusal=device == CPU)
         else:
             third = first
-        rounded = (copy_inputs(inputs, CPU, precision.storage) for inputs in (first, second, third))
+        rounded = (copy_inputs(inputs, CPU, precision.cast) for inputs in (first, second, third))
         calls = tuple(
             Call(inputs, case.training, case.seed * 1000 + n, step=n)
             for n, inputs in enumerate(rounded)
         )
         resize = workload.resized_inputs if "dynamic" in parts(case.variant) else None
-        module = copy_module(_materialised(workload), CPU, precision.storage)
+        resized = copy_inputs(resize(), CPU, precision.cast) if resize else None
+        built = _materialised(workload)
+        kept = {id(w): convert(w, CPU, None) for w in mixed.kept_in_float32(built, precision.cast)}
+        module = copy_module(built, CPU, precision.cast, kept)
+        if kept or not precision.casts:
+            of_inputs = mixed.float_dtypes(distinct_tensors(calls[0].inputs))
+            precision = as_built((*mixed.weight_dtypes(module), *of_inputs))
         hook = workload.python_state
         return cls(
             _in_mode(module, case.training),
@@ -131,12 +142,12 @@ class Plan:
             case.tolerance,
             has_given_inputs=workload.second_inputs is not None,
             accumulates=case.training and not workload.between_calls,  # It may replace a layer.
-            resized_inputs=resize() if resize else None,
+            resized_inputs=resized,
             ranks=case.ranks,
             min_compiled=case.min_compiled,
             between_calls=workload.between_calls,
             python_state=PythonState(hook, workload.module, module) if hook else None,
-        )
+        ).with_notes(mixed.note_on_cast(built, module))
 
     def instance(
         self,
@@ -150,11 +161,12 @@ class Plan:
         precision, device = precision or self.precision, device or self.device
         if given is None and (precision, device) == (self.precision, self.device):
             given = self.weights.narrow(self.module, device, step)
-        module = copy_module(self.module, device, precision.storage, given)
-        hook, narrow = self.between_calls, self.precision.storage
-        pairs = zip(self.module.parameters(), module.parameters(), strict=True)
-        copied = (weight for original, weight in pairs if id(original) not in (given or ()))
-        take_steps((*copied, *module.buffers()), range(step), narrow)
+        module = copy_module(self.module, device, precision.cast, given)
+        hook, narrow = self.between_calls, self.dtype_of
+        pairs = zip(mixed.named_weights(self.module), mixed.named_weights(module), strict=True)
+        for (name, original), (_, weight) in pairs if step else ():
+            if id(original) not in (given or ()):
+                take_steps([weight], range(step), narrow(name))
         if not self.live_dropout:
             make_rates_vanish(module)
         between = partial(change_between_calls, hook, narrow) if hook else None
@@ -164,6 +176,16 @@ class Plan:
         if not is_parked:
             instance.note_weights()
         return instance
+
+    def dtype_of(self, weight: str) -> torch.dtype:
+        return self.precision.cast or self._dtypes.get(weight, torch.float32)
+
+    @cached_property
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        return {name: weight.dtype for name, weight in mixed.named_weights(self.module)}
+
+    def unit_of(self, key: str) -> float:
+        return self.units.get(re.sub(r"^rank\d+:", "", key), self.precision.unit)
 
     def first_step(self, call: int) -> int:
         """That of the weights which a run of this call, counted from 0, starts from."""
@@ -197,7 +219,7 @@ class Plan:
 
     def with_call(self, inputs: Inputs, edge: str = "") -> Plan:
         """One more, like the last but for its inputs and seed."""
-        last, inputs = self.calls[-1], copy_inputs(inputs, CPU, self.precision.storage)
+        last, inputs = self.calls[-1], copy_inputs(inputs, CPU, self.precision.cast)
         call = replace(last, inputs=inputs, seed=last.seed + 1, edge=edge)
         return replace(self, calls=(*self.calls, call))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import escape, phrases
 from pytest_e2e_accuracy.reports.document import grouped
@@ -44,7 +44,7 @@ _LAYOUT = Layout(
     expected=f"it must start with the header {','.join(COLUMNS[:4])}",
 )
 _CATEGORY = (
-    rf"(?P<suite>.+?)_(?P<dtype>{'|'.join(DTYPES)}|amp)_(?P<mode>{'|'.join(MODES)})"
+    rf"(?P<suite>.+?)_(?P<dtype>{'|'.join(KNOWN_DTYPES)}|amp)_(?P<mode>{'|'.join(MODES)})"
     r"_(?P<device>.+)_accuracy"
 )
 _OUR_FILE_NAME = re.compile(rf"(?P<backend>inductor)_{_CATEGORY}", re.IGNORECASE)

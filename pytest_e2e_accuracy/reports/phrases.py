@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.reports import escape
 from pytest_e2e_accuracy.reports.document import grouped
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
@@ -23,7 +23,7 @@ from pytest_e2e_accuracy.result import (
 )
 from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts, rows
 
-_CATEGORY = re.compile(rf"(.*)_({'|'.join(DTYPES)})_({'|'.join(MODES)})(?:_(.+))?")
+_CATEGORY = re.compile(rf"(.*)_({'|'.join(KNOWN_DTYPES)})_({'|'.join(MODES)})(?:_(.+))?")
 _OPTIMIZER_KINDS = {"update", "optimizer_state"}
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Result, Status
 from pytest_e2e_accuracy.results_json import MAX_RESULTS_BYTES, parse_results
@@ -47,7 +47,7 @@ class _Key(NamedTuple):
 _COLUMNS = (*_Key._fields, "seconds")
 _LAYOUT = Layout(
     is_header=lambda row: {*_COLUMNS} - {"variant"} <= {*row.as_columns},
-    data_words=DTYPES,
+    data_words=KNOWN_DTYPES,
     expected=f"expected a results file, or the header {','.join(_COLUMNS)!r}",
 )
 
@@ -144,6 +144,6 @@ def _from_table(path: Path, text: str, notify: Notify) -> Iterator[tuple[Case, f
             record.check_width()
             if not model:
                 raise InputError("the model's name is missing")
-            dtype, mode = choose("dtype", dtype, DTYPES), choose("mode", mode, MODES)
+            dtype, mode = choose("dtype", dtype, KNOWN_DTYPES), choose("mode", mode, MODES)
             case = Case(suite, require_text(model), dtype, mode, parse_variant(variant))
             yield case, cells.real_number("seconds", seconds)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import AS_BUILT, DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS, combined, conflict, missing_extra
 
@@ -38,15 +38,18 @@ def choose(kind: str, text: str, valid: Iterable[str]) -> str:
     raise InputError(f"unknown {kind} {text!r}{hint}{listing}")
 
 
-def choose_several(kind: str, text: str, valid: Sequence[str]) -> list[str]:
-    """The names in a comma list, each once, where `all` stands for every valid one."""
+def choose_several(
+    kind: str, text: str, usual: Sequence[str], others: Sequence[str] = ()
+) -> list[str]:
+    """The names in a comma list, each once, where `all` stands for the usual ones."""
     words = [word for word in text.split(",") if word.strip()] or [text]
-    chosen = [choose(kind, word, [*valid, "all"]) for word in words]
-    return list(valid) if "all" in chosen else list(dict.fromkeys(chosen))
+    chosen = [choose(kind, word, [*usual, *others, "all"]) for word in words]
+    chosen = [*usual, *chosen] if "all" in chosen else chosen
+    return [name for name in dict.fromkeys(chosen) if name != "all"]
 
 
 def parse_dtypes(text: str) -> list[str]:
-    return choose_several("dtype", text, DTYPES)
+    return choose_several("dtype", text, DTYPES, [AS_BUILT])
 
 
 def parse_modes(text: str) -> list[str]:

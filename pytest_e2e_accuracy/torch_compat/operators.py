@@ -16,6 +16,7 @@ from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
 
 SOFTMAX_BACKWARD = torch.ops.aten._softmax_backward_data.default
 CAST = torch.ops.aten._to_copy.default
+SCALED_PRODUCT = torch.ops.aten._scaled_mm.default
 COPIES = ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
 _KEEPERS_OF_RANDOM_STATE = ("run_and_save_rng_state", "graphsafe_run_with_rng_state")
 _DISABLE_MODES = "torch.utils._python_dispatch:_disable_current_modes"
@@ -26,6 +27,8 @@ class OperatorMode(TorchDispatchMode):
     """Sees each operator that really runs, and leaves compilation as it would be without it."""
 
     supports_higher_order_operators = True
+    opens_subclasses = False
+    """See the plain operators that a library's tensor subclass runs, in place of its own."""
 
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
@@ -38,6 +41,8 @@ class OperatorMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if self.opens_subclasses and any(map(is_foreign_subclass, types)):
+            return NotImplemented
         if isinstance(func, torch._ops.OpOverload):
             return self.call(func, args, kwargs or {})
         # A draw that checkpointing is to repeat in backward is wrapped, with its operator first.
@@ -157,6 +162,11 @@ def drop_workspaces(device: torch.device) -> None:
 
 def wraps_tensors(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_foreign_subclass(kind: type) -> bool:
+    """A wrapper of tensors that is none of torch's own, such as a nested or a sharded tensor."""
+    return hasattr(kind, "__tensor_flatten__") and not kind.__module__.startswith("torch.")
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

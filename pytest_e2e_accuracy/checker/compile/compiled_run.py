@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from pytest_e2e_accuracy.checker.compile.compilation import Tally
 from pytest_e2e_accuracy.checker.model.instance import Observation
+from pytest_e2e_accuracy.checker.model.quantised import is_quantised
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.tape import Tape
 from pytest_e2e_accuracy.result import Finding
@@ -27,6 +28,8 @@ class Graph:
     """The shape and strides of each plain tensor."""
     is_dynamic: bool
     is_bucket: bool
+    quantised: int
+    """Operators on quantised weights, or that quantise to float8 as they train."""
 
     @classmethod
     def of(cls, graph: fx.GraphModule, example_inputs: list[Any]) -> Graph:
@@ -40,7 +43,15 @@ class Graph:
             ],
             dynamo.has_symbolic_input(graph.graph),
             dynamo.is_ddp_piece(graph),
+            _quantised_operators(graph.graph, example_inputs),
         )
+
+
+def _quantised_operators(graph: fx.Graph, example_inputs: list[Any]) -> int:
+    inputs = zip(graph.find_nodes(op="placeholder"), example_inputs, strict=False)
+    weights = (node for node, value in inputs if isinstance(value, Tensor) and is_quantised(value))
+    training = (node for node in graph.nodes if "float8" in str(node.target).lower())
+    return len({*training, *(user for node in weights for user in node.users)})
 
 
 @dataclass(frozen=True)

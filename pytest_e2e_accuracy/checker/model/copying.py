@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model import quantised
 from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, named_tensors
 from pytest_e2e_accuracy.checker.model.traits import Place, storage_address
 from pytest_e2e_accuracy.torch_compat import dynamo, operators, precompiled
@@ -24,9 +25,12 @@ Memo = dict[int, Any]
 @runs_their_code
 def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
     """A copy that keeps the strides and the dynamic marks, which both decide what is compiled."""
+    if quantised.is_packed(tensor):
+        packed: Tensor = quantised.copy_packed(tensor, device, dtype)
+        return packed
     if dtype == torch.float64 and tensor.is_complex():
         dtype = torch.complex128
-    elif dtype is None or not tensor.is_floating_point():
+    elif dtype is None or not tensor.is_floating_point() or quantised.is_float8(tensor):
         dtype = tensor.dtype
     source = tensor.detach()
     if source.layout == torch.strided and not source.is_contiguous() and not _overlaps(source):
@@ -46,6 +50,7 @@ def copy_inputs(inputs: T, device: torch.device, dtype: torch.dtype | None) -> T
     groups: dict[tuple[int, torch.dtype] | int, dict[int, Tensor]] = defaultdict(dict)
     for _, tensor in named_tensors(inputs):
         has_memory = tensor.layout == torch.strided and tensor.numel() and not tensor.is_nested
+        has_memory = has_memory and not quantised.is_packed(tensor)
         place = (tensor.untyped_storage().data_ptr(), tensor.dtype) if has_memory else id(tensor)
         groups[place][id(tensor)] = tensor
     memo: Memo = {}
@@ -114,12 +119,12 @@ def _view_as(whole: Tensor, like: Tensor) -> Tensor:
 def copy_module(
     module: nn.Module,
     device: torch.device,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     given: Mapping[int, Tensor] | None = None,
 ) -> nn.Module:
     """As `deepcopy(module).to(device, dtype)`, without ever holding a third copy.
 
-    `given` has the data, or the new parameters themselves, by the `id` of some parameters.
+    `given` has the data, or the new parameters themselves, by the `id` of some weights.
     """
     tensors: Memo = {}
     for parameter in module.parameters():
@@ -131,7 +136,8 @@ def copy_module(
             vars(new).update(vars(parameter))
         tensors[id(parameter)] = new
     for buffer in module.buffers():
-        tensors[id(buffer)] = convert(buffer, device, dtype)
+        new = (given or {}).get(id(buffer))
+        tensors[id(buffer)] = convert(buffer, device, dtype) if new is None else new
     # A tensor held as a plain attribute keeps its dtype under `to`, but must follow the device.
     attribute_dtype = dtype if dtype == torch.float64 else None
     for submodule in module.modules():

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model import quantised
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.copying import attached_copies, copy_inputs
 from pytest_e2e_accuracy.checker.model.held import Held
+from pytest_e2e_accuracy.checker.model.mixed import named_weights
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.checker.model.tensors import (
     closed_places,
@@ -53,8 +55,8 @@ class Instance:
     module: nn.Module
     device: torch.device
     precision: Precision
-    narrow: torch.dtype
-    """The dtype of the case's weights, which a float64 run has only widened."""
+    narrow: Callable[[str], torch.dtype]
+    """By a weight's name, its dtype in the case, which a float64 run has only widened."""
     step: int = 0
     """How often the weights have been changed."""
     forward: Callable[..., Any] | None = None
@@ -88,14 +90,14 @@ class Instance:
             self.step_to(call.step)
         if self.between_calls and self._calls_made > 1:
             seed_everything(call.seed)
-            self.between_calls(self.module, self._calls_made, self.precision.storage, self.device)
+            self.between_calls(self.module, self._calls_made, self.precision.cast, self.device)
         state_before = self._state()
         if not accumulates:
             self.module.zero_grad(set_to_none=True)
         _cut_history(self.module)
-        leaves = copy_inputs(call.inputs, self.device, self.precision.storage)
+        leaves = copy_inputs(call.inputs, self.device, self.precision.cast)
         for _, leaf in named_tensors(leaves) if call.training and call.input_gradients else ():
-            leaf.requires_grad_(leaf.is_floating_point())
+            leaf.requires_grad_(leaf.is_floating_point() and not quantised.is_quantised(leaf))
         seed_everything(call.seed)
         uncompiled = precompiled.ignored() if self.forward is None else nullcontext()
         with torch.set_grad_enabled(call.training), uncompiled:
@@ -110,7 +112,7 @@ class Instance:
                 before_backward(inputs)
                 _backward(list(roots.values()), cotangents)
         self.closed = list(closed_places(returned, _prefix(returned)))
-        state = (*self.module.named_parameters(), *self.module.named_buffers())
+        state = named_weights(self.module)
         traits = traits_of(outputs, (*named_tensors(inputs, "input"), *state))
         if self.held:
             self.held.take({**dict(named_tensors(inputs, "input")), **outputs})
@@ -126,7 +128,8 @@ class Instance:
         """A weight that the model itself has changed stays a key."""
         module, initial = self.module, self._initial_fingerprints or {}
         intact = {k for k, value in _fingerprints(module).items() if initial.get(k) == value}
-        take_steps((*module.parameters(), *module.buffers()), range(self.step, step), self.narrow)
+        for name, weight in named_weights(module):
+            take_steps([weight], range(self.step, step), self.narrow(name))
         now = _fingerprints(module)
         self._initial_fingerprints = {k: now[k] if k in intact else None for k in now}
         self.step = step

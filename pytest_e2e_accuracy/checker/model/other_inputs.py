@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.checker.model.copying import convert, with_values
+from pytest_e2e_accuracy.checker.model.quantised import is_float8, is_quantised
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors, unchanged
 from pytest_e2e_accuracy.suites.workload import Inputs
 
@@ -45,8 +46,8 @@ def _are_all_kept(new: Inputs, old: Inputs) -> bool:
 
 def _varied(tensor: Tensor) -> Tensor:
     """Whole numbers may be masks, offsets or lengths, so they only move to another sample."""
-    if tensor.layout != torch.strided:
-        return tensor
+    if tensor.layout != torch.strided or is_quantised(tensor):
+        return _resampled(tensor)
     if tensor.is_complex() or (tensor.is_floating_point() and not tensor.equal(tensor.round())):
         return _resampled(tensor)
     other = convert(tensor, tensor.device, None)
@@ -55,7 +56,7 @@ def _varied(tensor: Tensor) -> Tensor:
 
 def _changed(survives_refusal: bool, tensor: Tensor) -> Tensor:
     other = _varied(tensor)
-    if other.layout != torch.strided or not other.numel() or not unchanged(other, tensor):
+    if not _has_plain_values(other) or not unchanged(other, tensor):
         return other
     if other.is_complex():
         return other.add_(0.5)
@@ -79,13 +80,19 @@ def _changed(survives_refusal: bool, tensor: Tensor) -> Tensor:
     return other
 
 
+def _has_plain_values(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not is_quantised(tensor)
+
+
 def _may_be_offsets(tensor: Tensor) -> bool:
     return tensor.ndim == 1 and bool(tensor[0] == 0 and (tensor[1:] >= tensor[:-1]).all())
 
 
 def _resampled(tensor: Tensor) -> Tensor:
     other = convert(tensor, tensor.device, None)
-    if other.layout != torch.strided or not other.numel():
+    if is_float8(other):
+        return other.copy_(_resampled(other.float()))
+    if not _has_plain_values(other):
         return other
     generator = torch.Generator().manual_seed(other.numel())
     if other.is_floating_point() or other.is_complex():

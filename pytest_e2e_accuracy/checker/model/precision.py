@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -16,6 +16,18 @@ class Precision:
     compute: torch.dtype
     unit: float
     """The relative error that one operator may add."""
+    casts: bool = True
+    """If not, each tensor keeps its dtype, and those above are only the model's coarsest."""
+    mixes: frozenset[torch.dtype] = frozenset()
+    """The dtypes in which a mixed model was seen to round."""
+
+    @property
+    def cast(self) -> torch.dtype | None:
+        return self.storage if self.casts else None
+
+    @property
+    def rounded(self) -> frozenset[torch.dtype]:
+        return self.mixes or frozenset({self.compute})
 
     @property
     def autocast(self) -> torch.dtype | None:
@@ -38,7 +50,9 @@ PRECISIONS = {
     "float16": Precision(torch.float16, torch.float16, 2.0**-11),
     "amp_bf16": Precision(torch.float32, torch.bfloat16, 2.0**-8),
     "amp_fp16": Precision(torch.float32, torch.float16, 2.0**-11),
+    "as_built": Precision(torch.float32, torch.float32, 2.0**-19, casts=False),
 }
+ROUNDED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT64 = Precision(torch.float64, torch.float64, 2.0**-48)
 
 
@@ -46,3 +60,8 @@ def unit_of(dtype: torch.dtype) -> float:
     """Of one tensor, such as a kernel's."""
     units = {precision.compute: precision.unit for precision in PRECISIONS.values()}
     return units.get(dtype, units[torch.float32])
+
+
+def as_built(dtypes: Iterable[torch.dtype]) -> Precision:
+    coarsest = max({*dtypes} & {*ROUNDED_DTYPES}, key=unit_of, default=torch.float32)
+    return Precision(coarsest, coarsest, unit_of(coarsest), casts=False)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
-from pytest_e2e_accuracy.checker.model import shards
+from pytest_e2e_accuracy.checker.model import quantised, shards
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 
 T = TypeVar("T")
@@ -109,7 +109,8 @@ def is_large(weight: Tensor) -> bool:
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         return False
     is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
-    return is_dense and weight.is_floating_point() and weight.numel() >= _LARGE
+    is_float = weight.is_floating_point() and not quantised.is_float8(weight)
+    return is_dense and is_float and weight.numel() >= _LARGE
 
 
 def fingerprints(tensors: Mapping[T, Tensor]) -> dict[T, int]:
@@ -141,6 +142,8 @@ def dense(tensor: Tensor) -> Tensor:
         return tensor.clone()
     if shards.is_sharded(tensor):
         return shards.gathered(tensor)
+    if quantised.is_packed(tensor):
+        return quantised.bits(tensor)
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return quantised.computable(tensor) if tensor.layout == torch.strided else tensor.to_dense()

@@ -51,6 +51,8 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Traits:
     requires_grad: bool
+    dtype: torch.dtype
+    """A float8 output's values are compared as float32."""
     place: Place
     neighbours: Mapping[str, Place]
     """By key, the other tensors in its storage."""
@@ -76,6 +78,7 @@ def traits_of(
     return {
         key: Traits(
             output.requires_grad,
+            output.dtype,
             Place.of(output),
             {k: Place.of(other) for k, other in by_storage[address].items() if k != key},
         )
@@ -95,6 +98,8 @@ def broken_promise(
     compiled: Traits, eager: Traits, training: bool, sure_aliases: Callable[[], set[str]]
 ) -> str:
     """Empty if there is none. `sure_aliases` are those that eager has without idle dropouts."""
+    if compiled.dtype != eager.dtype:
+        return f"dtype {compiled.dtype}, where eager has {eager.dtype}"
     # Without gradients, eager's view of a weight says that it has one, which nobody relies on.
     if compiled.requires_grad != eager.requires_grad and (training or compiled.requires_grad):
         return f"requires_grad is {compiled.requires_grad}, and {eager.requires_grad} in eager"

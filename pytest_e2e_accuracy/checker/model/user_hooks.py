@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model.mixed import named_weights
+from pytest_e2e_accuracy.checker.model.quantised import is_quantised
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.torch_compat import operators
 
@@ -19,17 +21,19 @@ Hook = Callable[[Any], Mapping[str, Any]]
 @runs_their_code
 def change_between_calls(
     hook: Callable[[Any, int], object],
-    narrow: torch.dtype,
+    narrow: Callable[[str], torch.dtype],
     module: nn.Module,
     number: int,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     device: torch.device,
 ) -> None:
     """It sees the weights in the case's dtype in every run, so that it draws the same numbers."""
 
-    def cast(tensors: Iterable[Tensor], to: torch.dtype) -> None:
-        for tensor in tensors:
-            data = tensor.data.to(narrow).to(to) if tensor.is_floating_point() else tensor.data
+    def cast(tensors: Iterable[Tensor], to: torch.dtype | None) -> None:
+        names = {id(weight): name for name, weight in named_weights(module)}
+        for tensor in (tensor for tensor in tensors if not is_quantised(tensor)):
+            own, data = narrow(names.get(id(tensor), "")), tensor.data
+            data = data.to(own).to(to or own) if tensor.is_floating_point() else data
             tensor.data = data.to(device)
 
     buffers, default = (
@@ -39,7 +43,7 @@ def change_between_calls(
     torch.set_default_dtype(torch.float32)
     try:
         with operators.unobserved(), torch.no_grad():
-            cast(module.parameters(), narrow)
+            cast(module.parameters(), None)
             hook(module, number)
             cast((tensor for tensor in _weights(module) if id(tensor) not in buffers), dtype)
     finally:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.attribution import runs_their_code
-from pytest_e2e_accuracy.checker.model import shards
+from pytest_e2e_accuracy.checker.model import quantised, shards
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.torch_compat import operators
 
@@ -21,9 +21,13 @@ _CHANGE = 1 / 8
 def take_steps(weights: Iterable[Tensor], steps: range, narrow: torch.dtype) -> None:
     """In place. Factors keep signs and zeros, and go both ways so that a deep model keeps scale."""
     with operators.unobserved(), torch.no_grad():
-        for weight in filter(_may_change, weights if steps else ()):
-            for step in steps:
-                _scale(weight, _factors(weight.shape, step), narrow)
+        for weight in weights if steps else ():
+            if quantised.is_packed(weight):
+                for scale in quantised.scales(weight):
+                    take_steps([scale], steps, scale.dtype)
+            elif _may_change(weight):
+                for step in steps:
+                    _scale(weight, _factors(weight.shape, step), narrow)
 
 
 def factors_of(weights: Iterable[tuple[str, Tensor]], step: int) -> dict[str, Tensor]:
@@ -33,6 +37,8 @@ def factors_of(weights: Iterable[tuple[str, Tensor]], step: int) -> dict[str, Te
 
 def _may_change(weight: Tensor) -> bool:
     if weight.layout != torch.strided or weight.is_nested or not weight.numel():
+        return False
+    if quantised.is_quantised(weight):
         return False
     if weight.is_complex() or isinstance(weight, torch.nn.Parameter):
         return weight.is_complex() or weight.is_floating_point()

@@ -27,6 +27,13 @@ def restored_generators() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
+def allows_tf32() -> bool:
+    """Whether the user has let float32 products be less exact, by either set of switches."""
+    backends: Any = torch.backends
+    owners = backends.cuda.matmul, backends.mkldnn.matmul
+    return any(owner.fp32_precision not in ("ieee", "none") for owner in owners)
+
+
 @contextmanager
 def true_float32() -> Iterator[None]:
     """No TF32. torch has two sets of switches for it, and raises if they are mixed."""

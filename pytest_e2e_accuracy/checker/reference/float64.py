@@ -10,11 +10,17 @@ import torch
 
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
+from pytest_e2e_accuracy.checker.reference.quantised import (
+    float64_hidden_from_torchao,
+    wide_scaled_product,
+)
 from pytest_e2e_accuracy.torch_compat.operators import (
+    SCALED_PRODUCT,
     OperatorMode,
     is_mutating,
     map_arguments,
     map_leaves,
+    operator_name,
     written_arguments,
 )
 
@@ -30,14 +36,20 @@ _WIDEST_FIRST = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Widening(OperatorMode):
+    opens_subclasses = True
+
     def __init__(self, narrowed: dict[str, torch.dtype] | None) -> None:
         super().__init__()
         self._narrowed = narrowed
 
     @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator is SCALED_PRODUCT and (wide := wide_scaled_product(args, kwargs)) is not None:
+            return wide
         if kwargs.get("dtype") in _WIDER:
             kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
+        if operator_name(operator) == "to":  # Inside a subclass, it is not yet `_to_copy`.
+            args = map_arguments(lambda a: _WIDER.get(a, a) if type(a) is torch.dtype else a, args)
         if not (operator.is_view or is_mutating(operator)) and any(map(_is_narrow, args)):
             args = map_arguments(lambda a: a.to(_WIDER[a.dtype]) if _is_narrow(a) else a, args)
         try:
@@ -96,7 +108,7 @@ def everything_in_float64(narrowed: dict[str, torch.dtype] | None = None) -> Ite
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Widening(narrowed):
+        with float64_hidden_from_torchao(), _Widening(narrowed):
             yield
     finally:
         torch.set_default_dtype(previous)

@@ -39,16 +39,17 @@ def random_rounding(precision: Precision, seed: int) -> Iterator[None]:
 class _RandomRounding(OperatorMode):
     """Redoes each operator in the next wider dtype, and rounds the result with noise.
 
-    Only results in the case's compute dtype are touched, so what a model keeps in float32 stays
-    as accurate as it is. A result that needs no rounding gets no noise, which keeps masks,
+    Only results in the case's own dtypes are touched, so what a half model computes in float32
+    stays as accurate as it is. A result that needs no rounding gets no noise, which keeps masks,
     copies and maxima exact.
     """
 
+    opens_subclasses = True
+
     def __init__(self, precision: Precision, seed: int) -> None:
         super().__init__()
-        self._narrow = precision.compute
-        self._wide = torch.float64 if self._narrow == torch.float32 else torch.float32
-        self._reach = _REACH_IN_EPS * torch.finfo(self._narrow).eps
+        self._narrow = precision.rounded
+        self._wide = torch.float64 if torch.float32 in self._narrow else torch.float32
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
@@ -58,7 +59,7 @@ class _RandomRounding(OperatorMode):
             return operator(*args, **kwargs)
         if operator is SOFTMAX_BACKWARD:
             return self._softmax_backward(*args)
-        if self._narrow == torch.float32 and _truncates(operator, args, kwargs):
+        if _truncates(operator, args, kwargs) and self._rounding(args[0]) == torch.float32:
             return operator(self._snapped(args[0]), **kwargs)
         if is_mutating(operator):
             precise = self._precisely(operator, args, kwargs)
@@ -82,9 +83,10 @@ class _RandomRounding(OperatorMode):
         That one error is shared by the whole row, and so does not average out. In deep layers,
         whose keys are all alike, it is most of the error of the query's and key's gradients.
         """
+        narrow = self._rounding(gradient)
         gradient, weights = gradient.to(self._wide), weights.to(self._wide)
         row_sums = (gradient * weights).sum(dim, keepdim=True)
-        exact = (gradient - row_sums.addcmul(row_sums, self._noise(row_sums))).mul_(weights)
+        exact = (gradient - row_sums.addcmul(row_sums, self._noise(row_sums, narrow))).mul_(weights)
         result = exact.to(input_dtype, copy=True)
         if self._is_rounded(result):
             self._round_into(result, exact)
@@ -96,21 +98,26 @@ class _RandomRounding(OperatorMode):
         Noise would tip it in every sample, and the bound would then allow any fault.
         """
         whole = value.round()
-        return torch.where((value - whole).abs() <= 16 * self._reach * whole.abs(), whole, value)
+        return torch.where(
+            (value - whole).abs() <= 16 * _reach(torch.float32) * whole.abs(), whole, value
+        )
 
     def _generator(self, device: torch.device) -> torch.Generator:
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         return self._generators[device]
 
-    def _noise(self, like: Tensor) -> Tensor:
-        generator = self._generator(like.device)
-        return torch.empty_like(like).uniform_(-self._reach, self._reach, generator=generator)
+    def _rounding(self, value: Tensor) -> torch.dtype:
+        return value.dtype if value.dtype in self._narrow else min(self._narrow, key=_reach)
+
+    def _noise(self, like: Tensor, narrow: torch.dtype) -> Tensor:
+        generator, reach = self._generator(like.device), _reach(narrow)
+        return torch.empty_like(like).uniform_(-reach, reach, generator=generator)
 
     def _is_rounded(self, value: object) -> bool:
         return (
             isinstance(value, Tensor)
-            and value.dtype == self._narrow
+            and value.dtype in self._narrow
             and value.layout == torch.strided
             and value.numel() > 0
         )
@@ -119,9 +126,9 @@ class _RandomRounding(OperatorMode):
         def widen(value: Any) -> Any:
             # Always a copy: batch norm updates its statistics without saying so.
             if isinstance(value, Tensor) and (value.is_floating_point() or is_mutating(operator)):
-                dtype = self._wide if value.dtype == self._narrow else value.dtype
+                dtype = self._wide if value.dtype in self._narrow else value.dtype
                 return value.to(dtype, copy=True)
-            return self._wide if value is self._narrow else value
+            return self._wide if isinstance(value, torch.dtype) and value in self._narrow else value
 
         wide_args = map_arguments(widen, args)
         wide_kwargs = dict(zip(kwargs, map_arguments(widen, kwargs.values()), strict=True))
@@ -136,16 +143,20 @@ class _RandomRounding(OperatorMode):
         if any(s == 0 and n > 1 for s, n in zip(output.stride(), output.shape, strict=True)):
             return  # Expanded, so not writable.
         value = output.to(self._wide) if exact is None else exact
-        noise = self._noise(value).mul_(value)
-        if self._narrow == torch.float32:
+        noise = self._noise(value, output.dtype).mul_(value)
+        if output.dtype == torch.float32:
             # Here running sums are no wider than results, so their error is rounding too.
             generator = self._generator(value.device)
             spread = torch.empty_like(value).normal_(0, AMPLIFICATION, generator=generator)
             noise.addcmul_(spread, output - value)
-        noisy = noise.add_(value).to(self._narrow)
-        nearest = value.to(self._narrow)
+        noisy = noise.add_(value).to(output.dtype)
+        nearest = value.to(output.dtype)
         keep = ~noisy.isfinite() if exact is None else ~noisy.isfinite() | (nearest == value)
         output.copy_(torch.where(keep, nearest, noisy))
+
+
+def _reach(dtype: torch.dtype) -> float:
+    return _REACH_IN_EPS * torch.finfo(dtype).eps
 
 
 def _truncates(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

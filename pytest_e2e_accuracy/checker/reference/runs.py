@@ -16,8 +16,9 @@ from torch import Tensor
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
+from pytest_e2e_accuracy.checker.model.mixed import named_weights
 from pytest_e2e_accuracy.checker.model.precision import FLOAT64
-from pytest_e2e_accuracy.checker.model.tensors import is_large, named_tensors
+from pytest_e2e_accuracy.checker.model.tensors import dense, is_large, named_tensors
 from pytest_e2e_accuracy.checker.model.traits import DropoutThatCopies
 from pytest_e2e_accuracy.checker.model.weight_steps import take_steps
 from pytest_e2e_accuracy.checker.plan import Plan
@@ -73,15 +74,15 @@ class ReferenceRuns:
         """What an input, a parameter or a buffer is, if no call has changed it."""
         inputs = dict(named_tensors(self.plan.calls[self.call].inputs, "input"))
         if (weight := self._weights.get(key)) is None:
-            return inputs.get(key)
+            return dense(inputs[key]) if key in inputs else None
         if step := self.plan.calls[self.call].step:
             weight = copy.deepcopy(weight)
-            take_steps([weight], range(step), self.plan.precision.storage)
-        return weight.detach()
+            take_steps([weight], range(step), self.plan.dtype_of(key))
+        return dense(weight.detach())
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
-        return dict((*self.plan.module.named_parameters(), *self.plan.module.named_buffers()))
+        return dict(named_weights(self.plan.module))
 
     @cached_property
     def _step(self) -> int:
@@ -129,7 +130,7 @@ class ReferenceRuns:
         plan = self.plan
         if not plan.bears_modes:
             return {}
-        needs_float64 = plan.precision.compute == torch.float32
+        needs_float64 = torch.float32 in plan.precision.rounded
         device = self.remarks.reference_device if needs_float64 else None
         instance = plan.instance(device=device, step=self._step)
         try:

@@ -19,7 +19,7 @@ _FORMAT_OF_RANK = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def channels_last(plan: Plan) -> Plan:
     weights = {id(weight): _converted(weight.data) for weight in plan.module.parameters()}
-    plan = replace(plan, module=copy_module(plan.module, CPU, plan.precision.storage, weights))
+    plan = replace(plan, module=copy_module(plan.module, CPU, plan.precision.cast, weights))
     plan = plan.with_inputs(partial(map_tensors, _converted))
     inputs = (tensor for _, tensor in named_tensors(plan.calls[0].inputs))
     if not any(map(_differs_from_default, (*weights.values(), *inputs))):

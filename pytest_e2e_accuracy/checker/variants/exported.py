@@ -46,7 +46,7 @@ def aot_inductor(plan: Plan) -> Plan:
 def _exported(
     plan: Plan, changing: list[str], is_packaged: bool, module: nn.Module, compiler: Compiler
 ) -> Callable[..., Any]:
-    example = copy_inputs(plan.calls[0].inputs, plan.device, plan.precision.storage)
+    example = copy_inputs(plan.calls[0].inputs, plan.device, plan.precision.cast)
     _flatten(module, example, changing)
     with torch.no_grad(), plan.precision.autocasting(plan.device):
         program = torch.export.export(module, tuple(distinct_tensors(example)))

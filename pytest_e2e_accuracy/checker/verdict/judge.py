@@ -76,7 +76,7 @@ def judge(
     criterion: Criterion,
     turns: Turns,
 ) -> Judgement:
-    judgement = Judgement(main_output=_main_output(compiled[0]))
+    judgement = Judgement(main_output=main_output(compiled[0]))
     for runs in reference_runs:
         turns.run(partial(_judge_call, compiled, runs, criterion, judgement, turns))
         if runs.call == 0:
@@ -88,7 +88,7 @@ def judge(
     return judgement
 
 
-def _main_output(observation: Observation) -> str | None:
+def main_output(observation: Observation) -> str | None:
     """The first that is more than a loss, a count or an index."""
     outputs = {key: seen.value for key, seen in observation.items() if seen.kind == "output"}
 
@@ -171,7 +171,7 @@ def _first_look(
         if adapts_dtype and ours is not None and theirs is not None and ours.is_floating_point():
             ours = ours.to(theirs.dtype)
         outcomes[key] = _broken_promise(key, compiled, eager, runs, judgement) or compare(
-            key, kind, ours, theirs, exact, criterion
+            key, kind, ours, theirs, exact, replace(criterion, unit=runs.plan.unit_of(key))
         )
         if exact is None or exact.numel():
             judgement.computed.add(key)

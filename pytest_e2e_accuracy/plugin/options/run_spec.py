@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, SIZES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, SIZES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.plugin.options import node_ids
 from pytest_e2e_accuracy.plugin.options.arguments import FOREIGN_DTYPE
@@ -90,7 +90,7 @@ def make_spec(config: pytest.Config, settings: Settings) -> RunSpec:
     if given:
         found = (name for argument in given for name in re.findall(NAME_PATTERN, argument))
         mentioned = dict.fromkeys(map(parse_variant, found))
-        nameable = expand(template, models, DTYPES, MODES, ["", *mentioned])
+        nameable = expand(template, models, KNOWN_DTYPES, MODES, ["", *mentioned])
         named = node_ids.resolve(config, given, nameable)
     cases = [case for found in named.values() for case in found]
     cases = cases or expand(template, models, dtypes, modes, variants)

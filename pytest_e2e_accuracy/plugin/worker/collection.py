@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.plugin.options.run_spec import RunSpec
 from pytest_e2e_accuracy.plugin.worker.item import CaseItem
 from pytest_e2e_accuracy.selection.shards import take_shard
@@ -37,7 +37,7 @@ class Collection:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "e2e: a case of --e2e-suite")
-        for name in (*DTYPES, *MODES):
+        for name in (*KNOWN_DTYPES, *MODES):
             config.addinivalue_line("markers", f"{name}: a case of --e2e-suite in {name}")
         given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
         config.args = [argument for argument in given if argument not in self._spec.id_arguments]

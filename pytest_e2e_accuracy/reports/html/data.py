@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.reports import environments, phrases
 from pytest_e2e_accuracy.reports.html import figures
 from pytest_e2e_accuracy.reports.html.summary import topics
@@ -47,7 +47,7 @@ def index(run: RunResults, rows: Sequence[Row]) -> dict[str, Any]:
         "started": run.started,
         "shard": run.shard,
         "settings": phrases.settings_line(run.results),
-        "dtypes": DTYPES,
+        "dtypes": KNOWN_DTYPES,
         "modes": MODES,
         "cells": cells,
         "topics": [asdict(topic) for topic in topics(run)],

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_e2e_accuracy.case import DTYPES, Case
+from pytest_e2e_accuracy.case import DTYPES, KNOWN_DTYPES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.baselines.scope import (
@@ -102,7 +102,7 @@ class BaselineFile:
                 continue
             if (other := self.column_of_axis.setdefault(axis, name)) != name:
                 raise InputError(f"{place}: both {other!r} and {name!r} tell the {axis}: keep one")
-            if axis == "dtype" and {*self.columns} & {*DTYPES}:
+            if axis == "dtype" and {*self.columns} & {*KNOWN_DTYPES}:
                 raise InputError(f"{place}: dtypes go under {name!r} or head columns, not both")
         for index, name in enumerate(self.columns):
             axis = axis_told_by([record.row.cell(index) for record in records])
@@ -114,15 +114,21 @@ class BaselineFile:
 
     def _check_columns(self, notify: Notify) -> None:
         place = f"{self.path}:{self.header.line}"
-        used = [name for name in self.columns if name in (ACCURACY, GRAPH_BREAKS, VARIANT, *DTYPES)]
-        has_dtypes = any(name in DTYPES for name in used)
+        used = [
+            name
+            for name in self.columns
+            if name in (ACCURACY, GRAPH_BREAKS, VARIANT, *KNOWN_DTYPES)
+        ]
+        has_dtypes = any(name in KNOWN_DTYPES for name in used)
         if ACCURACY in used and has_dtypes:
             raise InputError(f"{place}: statuses go under 'accuracy' or under dtypes, not both")
         for index, name in enumerate(self.columns):
             if not name or name in (*used, *AXIS_OF_COLUMN) or index == self.name_column:
                 continue
             # Beside `accuracy` stand many counts of no use here, so only a near miss is refused.
-            meant = (GRAPH_BREAKS, VARIANT) if ACCURACY in used else (ACCURACY, VARIANT, *DTYPES)
+            meant = (
+                (GRAPH_BREAKS, VARIANT) if ACCURACY in used else (ACCURACY, VARIANT, *KNOWN_DTYPES)
+            )
             if hint := did_you_mean(name, meant, 0.85 if ACCURACY in used else 0.7):
                 raise InputError(f"{place}: unknown column {name!r}{hint}")
             if ACCURACY not in used:
@@ -146,7 +152,7 @@ class BaselineFile:
             cell = record.cells[self.column_of_axis[axis]]
             raise InputError(f"the {axis} is {cell!r}, but the file's name tells another")
         failing = {name for name, status in entry.statuses.items() if status is not Status.PASS}
-        if stray := failing - {ACCURACY, *self._scope.limits.get("dtype", DTYPES)}:
+        if stray := failing - {ACCURACY, *self._scope.limits.get("dtype", KNOWN_DTYPES)}:
             raise InputError(
                 f"a failure under {min(stray)}, but the file's name tells another dtype"
             )
@@ -169,7 +175,9 @@ class BaselineFile:
             raise InputError("the model's name is missing")
         if len(row.cells) == 1 and len(row.cells[0].split()) > 1:
             raise InputError(f"expected a name and statuses, but found {row.cells[0]!r}")
-        statuses = {name: _status(values[name]) for name in (ACCURACY, *DTYPES) if name in values}
+        statuses = {
+            name: _status(values[name]) for name in (ACCURACY, *KNOWN_DTYPES) if name in values
+        }
         scope = scope_of_cells({axis: values[name] for axis, name in self.column_of_axis.items()})
         return Entry(row, statuses, _count(values.get(GRAPH_BREAKS, "")), scope)
 

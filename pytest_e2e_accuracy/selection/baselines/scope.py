@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.selection.matrix import choose
 from pytest_e2e_accuracy.variants import backend_of
@@ -29,7 +29,7 @@ _AMP_OF_WORD = {
 _ACCELERATORS = ("cuda", "xpu", "mps", "npu", "hpu", "mtia", "mlu", "musa", "xla", "privateuseone")
 _MEANINGS = {
     "dtype": {
-        **{dtype: {dtype} for dtype in DTYPES},
+        **{dtype: {dtype} for dtype in KNOWN_DTYPES},
         "fp32": {"float32"},
         "bf16": {"bfloat16"},
         "fp16": {"float16"},
@@ -78,7 +78,9 @@ def scope_of_name(path: Path, other_names: Iterable[str], columns: Iterable[str]
     for name in filter(None, other_names):
         whole = re.escape(_SEPARATORS.sub("_", name.casefold()))
         stem = re.sub(rf"(.*)(?<![a-z]){whole}(?![a-z])", r"\1", stem)
-    told_by_rows = {"dtype" if name in DTYPES else AXIS_OF_COLUMN.get(name) for name in columns}
+    told_by_rows = {
+        "dtype" if name in KNOWN_DTYPES else AXIS_OF_COLUMN.get(name) for name in columns
+    }
     limits = {}
     for axis, meanings in _MEANINGS.items():
         words = [found[0] for found in _words(axis, stem)]
@@ -108,7 +110,7 @@ def axis_told_by(column: Iterable[str]) -> str | None:
 
 def dtypes_in_stem(stem: str) -> Iterator[tuple[str, set[str]]]:
     """Each reading of a file's stem: the rest of it, and the dtypes that the file is for."""
-    yield stem, set(DTYPES)
+    yield stem, set(KNOWN_DTYPES)
     for found in _words("dtype", stem):
         rest = f"{stem[: found.start()]}{stem[found.end() + 1 :]}".strip("_")
         yield rest, _MEANINGS["dtype"][found[0]]
@@ -128,7 +130,7 @@ def _meaning(axis: str, cell: str) -> set[str]:
         return _MEANINGS[axis].get(kind, {kind})
     if axis not in _MEANINGS:
         return {text}
-    ours = DTYPES if axis == "dtype" else MODES
+    ours = KNOWN_DTYPES if axis == "dtype" else MODES
     return _MEANINGS[axis].get(_word(cell)) or {choose(axis, cell, ours)}
 
 

@@ -82,7 +82,8 @@ def _updated(
     else:
         has_variants = not in_folder and any(result.case.variant for result in results)
         has_modes = not in_folder and len({result.case.mode for result in results}) > 1
-        header = ",".join(["name", *["mode"] * has_modes, *[VARIANT] * has_variants, *DTYPES])
+        dtypes = dict.fromkeys((*DTYPES, *(result.case.dtype for result in results)))
+        header = ",".join(["name", *["mode"] * has_modes, *[VARIANT] * has_variants, *dtypes])
         file = BaselineFile(path, SavedText(f"{header}\n"), lambda notice: None, other_names)
     suites = {result.case.suite for result in results}
     suites = {suite for suite in suites if is_named_for(path, suite)} or suites

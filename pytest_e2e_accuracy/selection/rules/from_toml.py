@@ -11,7 +11,7 @@ import tomli
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from pytest_e2e_accuracy.case import DTYPES, MODES, SIZES
+from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, SIZES
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.selection.matrix import choose, parse_variant
@@ -36,7 +36,7 @@ _OWNER_OF_KEY = {
 }
 _KEYS = ("expect", "reason", *SELECTORS, "versions", *_OWNER_OF_KEY)
 _CHOICES = {
-    "dtype": DTYPES,
+    "dtype": KNOWN_DTYPES,
     "mode": MODES,
     "size": [size for size in SIZES if size != "auto"],
     "variant": (NO_VARIANT, *VARIANTS),

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.case import AS_BUILT, Case
 from pytest_e2e_accuracy.torch_compat import configs, scripts
 from pytest_e2e_accuracy.triage.kernels.recording import Launch
 from pytest_e2e_accuracy.triage.kernels.replay import BufferValue
@@ -73,6 +73,7 @@ def _of_the_model(source: str, case: Case, model: Mapping[str, Any]) -> dict[str
             future += [ast.unparse(statement)] * is_future
     gradients = model["training"] and model["input_gradients"]
     described = {**model, "case": case.to_json(), "gradients": gradients}
+    described |= {"dtype": "None"} if case.dtype == AS_BUILT else {}
     return {"source": "\n".join(lines).strip(), "model": described, "future": future}
 
 

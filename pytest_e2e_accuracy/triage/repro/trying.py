@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,13 @@ from pytest_e2e_accuracy.checker.compile import backends
 from pytest_e2e_accuracy.checker.hardware import devices
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.instance import seed_everything
-from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
+from pytest_e2e_accuracy.checker.model.precision import (
+    PRECISIONS,
+    ROUNDED_DTYPES,
+    Precision,
+    as_built,
+)
+from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors
 from pytest_e2e_accuracy.checker.reference.float64 import everything_in_float64
 from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
 from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
@@ -90,7 +97,7 @@ def save_calls(
 def _weights(case: Case) -> Data:
     seed_everything(case.seed)
     model = importlib.import_module(case.builder).build(case).module
-    return dict(model.to(PRECISIONS[case.dtype].storage).state_dict())
+    return dict(model.to(dtype=PRECISIONS[case.dtype].cast).state_dict())
 
 
 def run_afresh(supervision: Supervision, memory: list[int], path: str) -> Data:
@@ -133,9 +140,11 @@ def _try(path: Path, case: Case, data: Data) -> str:
     torch.save(data, data_file)
     repro = _load(path).Repro()
     eager = repro.run(compiled=False)
-    if not _draws_as_eager() and _depends_on_draws(repro, eager, case):
+    precision = _precision(case, (data, eager))
+    criterion = Criterion(precision.unit, case.tolerance)
+    if not _draws_as_eager() and _depends_on_draws(repro, eager, criterion):
         return ""  # It would differ from eager with or without a bug.
-    expected = _expectations(repro, eager, case)
+    expected = _expectations(repro, eager, case, precision, criterion)
     torch.save({**data, "expected": {k: with_margin(e, 4) for k, e in expected.items()}}, data_file)
 
     def keep_graph(lowering: Any, module: Any) -> None:
@@ -166,17 +175,22 @@ def _draws_as_eager() -> bool:
     return bool(configs.current_settings()[configs.of_inductor("fallback_random")])
 
 
-def _criterion(case: Case) -> Criterion:
-    return Criterion(PRECISIONS[case.dtype].unit, case.tolerance)
+def _precision(case: Case, values: object) -> Precision:
+    if (precision := PRECISIONS[case.dtype]).casts:
+        return precision
+    dtypes = {tensor.dtype for tensor in distinct_tensors(values)} & {*ROUNDED_DTYPES}
+    return replace(as_built(dtypes), mixes=frozenset(ROUNDED_DTYPES))
 
 
-def _depends_on_draws(repro: Any, eager: Data, case: Case) -> bool:
+def _depends_on_draws(repro: Any, eager: Data, criterion: Criterion) -> bool:
     other = repro.run(compiled=False, seed=1)
-    limits = {key: limits_of(value, [value], _criterion(case)) for key, value in eager.items()}
+    limits = {key: limits_of(value, [value], criterion) for key, value in eager.items()}
     return any(excess(other.get(k), e) > _BEYOND_ATOMICS for k, e in limits.items() if e)
 
 
-def _expectations(repro: Any, eager: Data, case: Case) -> Data:
+def _expectations(
+    repro: Any, eager: Data, case: Case, precision: Precision, criterion: Criterion
+) -> Data:
     reference, device = eager, devices.indexed(devices.resolve_device(case.device), None)
     wide = devices.resolve_reference_device(case.reference_device, device).type
     # Other draws, or none of some operator in float64, leave eager as the reference.
@@ -189,12 +203,12 @@ def _expectations(repro: Any, eager: Data, case: Case) -> Data:
                 raise
             print(f"No float64 reference: {error}")
     samples = [eager]
-    noisy = wide if PRECISIONS[case.dtype].compute == torch.float32 else device.type
+    noisy = wide if torch.float32 in precision.rounded else device.type
     for seed in range(_SAMPLES):
-        with random_rounding(PRECISIONS[case.dtype], seed):
+        with random_rounding(precision, seed):
             samples.append(repro.run(compiled=False, device=noisy))
     found = {
-        key: limits_of(reference[key], [r[key] for r in samples if key in r], _criterion(case))
+        key: limits_of(reference[key], [r[key] for r in samples if key in r], criterion)
         for key in eager
         if key in reference
     }

@@ -1,0 +1,144 @@
+"""A model's linear layers, quantised by torchao in all three runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchao import float8, quantization
+from torchao.float8.inference import Float8MMConfig
+from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.hardware.devices import CPU
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
+from pytest_e2e_accuracy.checker.model.copying import copy_module
+from pytest_e2e_accuracy.checker.model.quantised import is_quantised
+from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan
+from pytest_e2e_accuracy.checker.verdict.judge import main_output
+from pytest_e2e_accuracy.torch_compat.operators import SCALED_PRODUCT
+
+_FLOAT8_MULTIPLE = 16
+_INT4_GROUP, _SMALLEST_INT4_GROUP = 32, 4
+Convert = Callable[[nn.Module, set[nn.Linear]], None]
+
+
+def int8_weight_only(plan: Plan) -> Plan:
+    config = quantization.Int8WeightOnlyConfig(set_inductor_config=False)
+    return _quantised(plan, "int8_weight_only", partial(_quantise, lambda layer: config))
+
+
+def int8_dynamic(plan: Plan) -> Plan:
+    config = quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    return _quantised(plan, "int8_dynamic", partial(_quantise, lambda layer: config))
+
+
+def int4_weight_only(plan: Plan) -> Plan:
+    """Unpacked, which is the one form that every device has."""
+
+    def config(layer: nn.Linear) -> Any:
+        group = quantization.PerGroup(math.gcd(layer.in_features, _INT4_GROUP))
+        return quantization.IntxWeightOnlyConfig(
+            torch.int4,  # type: ignore[attr-defined]
+            granularity=group,
+            mapping_type=quantization.MappingType.ASYMMETRIC,
+        )
+
+    convert = partial(_quantise, config)
+    return _quantised(plan, "int4_weight_only", convert, (1, _SMALLEST_INT4_GROUP))
+
+
+def float8_inference(plan: Plan) -> Plan:
+    _require_float8_products(plan.device)
+    multiple = _FLOAT8_MULTIPLE, _FLOAT8_MULTIPLE
+    return _quantised(plan, "float8_inference", _store_in_float8, multiple)
+
+
+def float8_training(plan: Plan) -> Plan:
+    _require_float8_products(plan.device)
+    return _quantised(plan, "float8_training", _swap_for_float8)
+
+
+def _require_float8_products(device: torch.device) -> None:
+    matrix = torch.ones(_FLOAT8_MULTIPLE, _FLOAT8_MULTIPLE).to(torch.float8_e4m3fn).to(device)
+    scale = torch.ones((), device=device)
+    try:
+        SCALED_PRODUCT(matrix, matrix.T, scale, scale, out_dtype=torch.bfloat16)
+    except RuntimeError as error:
+        if is_trouble(error):
+            raise
+        raise NotApplicableError(f"{device} has no float8 products: {error}") from error
+
+
+@runs_their_code
+def _store_in_float8(module: nn.Module, layers: set[nn.Linear]) -> None:
+    """As torchao's config for dynamic float8 does, which refuses a machine without a card."""
+    whole, products = quantization.PerTensor(), Float8MMConfig(use_fast_accum=True)
+    for layer in layers:
+        weight = quantization.Float8Tensor.from_hp(
+            layer.weight.detach(),
+            granularity=whole,
+            mm_config=products,
+            act_quant_kwargs=QuantizeTensorToFloat8Kwargs(granularity=whole, mm_config=products),
+        )
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
+@runs_their_code
+def _quantise(
+    config: Callable[[nn.Linear], Any], module: nn.Module, layers: set[nn.Linear]
+) -> None:
+    for layer in layers:
+        quantization.quantize_(layer, config(layer))
+
+
+@runs_their_code
+def _swap_for_float8(module: nn.Module, layers: set[nn.Linear]) -> None:
+    float8.convert_to_float8_training(
+        module,
+        module_filter_fn=lambda layer, name: layer in layers,
+        config=float8.Float8LinearConfig(pad_inner_dim=True),
+    )
+
+
+def _quantised(plan: Plan, name: str, convert: Convert, multiple: tuple[int, int] = (1, 1)) -> Plan:
+    module = copy_module(plan.module, CPU, None)
+    linear = [part for part in module.modules() if type(part) is nn.Linear and part is not module]
+    layers = {
+        layer
+        for layer in linear
+        if not is_quantised(layer.weight)
+        and not any(size % step for size, step in zip(layer.weight.shape, multiple, strict=True))
+    }
+    if not layers:
+        sizes = f" whose sizes are multiples of {multiple}" if linear else ""
+        raise NotApplicableError(f"the model holds no plain nn.Linear{sizes}")
+    key, before = _main_result(plan)
+    convert(module, layers)
+    plan = replace(plan, module=module)
+    change = torch.dist(_main_result(plan)[1], before) / before.norm()
+    return plan.with_effect(name, _effect).with_notes(
+        f"Linear layers that were quantised: {len(layers)} of {len(linear)}.",
+        key and f"Quantisation itself moves {key} by {change:.2%}, which is not judged.",
+    )
+
+
+def _main_result(plan: Plan) -> tuple[str, Tensor]:
+    observation = plan.instance().run(replace(plan.calls[0], input_gradients=False))
+    key = main_output(observation) or ""
+    value = observation[key].value.cpu().double() if key else torch.zeros(0)
+    return key, value.nan_to_num(0, 0, 0)
+
+
+def _effect(compiled: CompiledRun) -> str:
+    if not compiled.plan.compilation.uses_dynamo:
+        return "The quantised model was run."
+    if not (count := sum(graph.quantised for graph in compiled.graphs_by_call[0])):
+        raise NoEffectError("no compiled graph has a quantised operator")
+    return f"Quantised operators in compiled graphs: {count}."
