@@ -26,6 +26,7 @@ from pytest_e2e_accuracy.isolation.child import jobs
 from pytest_e2e_accuracy.isolation.system.limits import usable_cores
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.suites import huggingface
+from pytest_e2e_accuracy.variants import obstacle
 
 Record = dict[str, Any]
 
@@ -49,7 +50,11 @@ def parser(description: str | None, models: Sequence[str]) -> argparse.ArgumentP
     return parser
 
 
-def run(options: argparse.Namespace, measure: Callable[[Case], list[Record]]) -> None:
+def run(
+    options: argparse.Namespace,
+    measure: Callable[[Case], list[Record]],
+    variants: Sequence[str] = ("",),
+) -> None:
     base = Case("huggingface", "", builder=huggingface.__name__, seed=options.seed)
     cases = [
         replace(base, model=model, dtype=dtype, mode=mode, device=options.device, size=options.size)
@@ -57,7 +62,10 @@ def run(options: argparse.Namespace, measure: Callable[[Case], list[Record]]) ->
         for model in options.models
         for dtype in options.dtypes
     ]
-    cases = [case for case in cases if not _path(options.folder, case).exists()]
+    cases = [replace(case, variant=variant) for case in cases for variant in variants]
+    cases = [
+        case for case in cases if not obstacle(case) and not _path(options.folder, case).exists()
+    ]
     deadline = time.monotonic() + options.seconds
     options.folder.mkdir(parents=True, exist_ok=True)
     if cases:
@@ -96,6 +104,7 @@ def _save(measure: Callable[[Case], list[Record]], case: Case, folder: Path) -> 
         "model": case.model,
         "dtype": case.dtype,
         "mode": case.mode,
+        "variant": case.variant,
         "torch": torch.__version__,
     }
     records = [common | record for record in measure(case)]
@@ -109,5 +118,7 @@ def workload_of(case: Case) -> Workload:
 
 
 def checked(case: Case, workload: Workload, backend: Any = "inductor") -> Attempt:
-    settings = {name: getattr(case, name) for name in ("dtype", "mode", "device", "seed")}
+    settings = {
+        name: getattr(case, name) for name in ("dtype", "mode", "device", "seed", "variant")
+    }
     return check(workload, backend=backend, **settings).attempt
