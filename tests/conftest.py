@@ -29,6 +29,7 @@ def pytester(pytester, monkeypatch):
 def pytest_addoption(parser):
     parser.addoption(
         "--must-run",
+        action="append",
         metavar="PATH",
         help="a skip in this test file or folder is a failure: CI has installed what it needs",
     )
@@ -45,7 +46,7 @@ def pytest_make_collect_report(collector):
 
 
 def _unless_skipped(report, config):
-    path = config.getoption("must_run", None)
-    if path and report.skipped and report.nodeid.startswith(path):
+    paths = tuple(config.getoption("must_run", None) or ())
+    if report.skipped and report.nodeid.startswith(paths):
         report.outcome, report.longrepr = "failed", f"skipped under --must-run: {report.longrepr}"
     return report
