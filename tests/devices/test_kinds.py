@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -85,13 +86,15 @@ def test_an_apple_gpu_has_the_memory_that_metal_recommends(monkeypatch):
 def test_an_integrated_gpus_memory_is_counted_once(monkeypatch, is_integrated):
     card = SimpleNamespace(is_integrated_gpu=is_integrated)
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda index: card)
-    limits = Supervision(card_memory=16 * GIB, host_memory=16 * GIB)
-    limits.card_is_integrated = devices.is_integrated(XPU)
 
     def footprint(case):
         return Footprint(6 * 10**8 if case.size == "full" else 10**7, 10**7)
 
     case = Case("", "", mode="training", size="auto")
+    needs = sizing.estimate(case, footprint(replace(case, size="full")), XPU, XPU)
+    room_for_either = needs["card"] + needs["host"] - 1
+    limits = Supervision(card_memory=room_for_either, host_memory=room_for_either)
+    limits.card_is_integrated = devices.is_integrated(XPU)
     chosen = sizing.size_case(case, footprint, XPU, XPU, limits)
     assert chosen.size == ("shallow" if is_integrated else "full")
 

@@ -24,7 +24,7 @@ def multiple(finding: Finding) -> str:
     if finding.verdict is not Verdict.FAIL and (finding.error is None or not finding.allowed):
         return ""
     if not math.isfinite(ratio):
-        return "NaN" if math.isnan(ratio) else "∞"
+        return "NaN" if math.isnan((finding.error or 0) / (finding.allowed or 1)) else "∞"
     return phrases.multiple(ratio).removesuffix("x") if ratio > 1 else f"{ratio:.2f}"
 
 
