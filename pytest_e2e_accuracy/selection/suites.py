@@ -20,6 +20,7 @@ _BUILDER_OF_SUITE = {
     QUICK_SUITE: "pytest_e2e_accuracy.suites.huggingface",
     "huggingface_all": "pytest_e2e_accuracy.suites.huggingface",
     "timm_models": "pytest_e2e_accuracy.suites.timm_models",
+    "diffusers": "pytest_e2e_accuracy.suites.diffusers",
     "torchbench": "pytest_e2e_accuracy.suites.torchbench",
 }
 WHOLE_OF_SUITE = {QUICK_SUITE: "huggingface"}

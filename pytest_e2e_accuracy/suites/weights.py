@@ -61,6 +61,14 @@ def _limit_gains(module: nn.Module) -> None:
 
 
 @torch.no_grad()
+def set_unit_gains(module: nn.Module) -> None:
+    """torch's own initialisation damps each layer, which leaves gates shut and attention flat."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+            layer.weight.normal_(std=layer.weight[0].numel() ** -0.5)
+
+
+@torch.no_grad()
 def settle_batch_norms(module: nn.Module, forward: Callable[[], object]) -> None:
     """Give fresh batch norms the statistics of their input, a little off.
 
