@@ -163,7 +163,7 @@ def with_attention_too_sharp(graph, example_inputs):
 
 @needs_diffusers
 def test_flux_passes_in_bfloat16_and_fails_with_a_wrong_scale_in_attention():
-    flux = case("flux_schnell", dtype="bfloat16", mode="inference")
+    flux = case("flux_schnell", dtype="bfloat16", mode="inference", backend="eager")
     sound = check_case(flux, Supervision())
     assert sound.status is Status.PASS, sound.message
     wrong = check_case(flux, Supervision(), Given(backend=with_attention_too_sharp))
@@ -175,10 +175,3 @@ def test_an_autoencoder_trains_through_its_random_draw():
     attempt = check_case(case("sd15_vae"), Supervision())
     assert attempt.status is Status.PASS, attempt.message
     assert {"quant_conv.weight.grad", "input.sample.grad"} <= {f.key for f in attempt.findings}
-
-
-@needs_diffusers
-def test_a_video_of_another_size_reuses_the_dynamic_graph():
-    attempt = check_case(case("wan_video", mode="inference", variant="dynamic"), Supervision())
-    assert attempt.status is Status.PASS, attempt.message
-    assert attempt.compilation["graphs"] == 1

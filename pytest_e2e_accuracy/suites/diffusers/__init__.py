@@ -20,9 +20,6 @@ from pytest_e2e_accuracy.suites.workload import Footprint, Workload, other_lengt
 BATCH = 2
 PADDED_SHARES = (0.25, 0.4)
 """How much of the last prompt is padding, in the first and the second call."""
-MODULATIONS = ("norm1.linear", "norm1_context.linear", "norm.linear", "img_mod.1", "txt_mod.1")
-MODULATION_GAIN = 3
-"""At a gain of 1 the gates are mostly shut, and the prompt's stream drowns in rounding."""
 
 
 def validate(case: Case) -> None:
@@ -41,7 +38,7 @@ def build(case: Case) -> Workload:
     architecture = _architecture(case)
     model = _instantiate(architecture, case.device)
     weights.set_unit_gains(model)
-    weights.amplify(model, {f"{layer}.weight": MODULATION_GAIN for layer in MODULATIONS})
+    weights.amplify(model, architecture.amplify)
     weights.add_noise_to_constants(model)
     first, second = (draw_inputs(model, _shape(architecture, case, s)) for s in PADDED_SHARES)
     return Workload(model, first, second, partial(draw_inputs, model, _resized(architecture, case)))

@@ -24,6 +24,8 @@ class Architecture:
     """In the prompt; 0 if it takes none."""
     fixed: str
     """`grid` or `tokens`, if the model is made for only one size of that."""
+    amplify: dict[str, float]
+    """Factors for the random weights whose names end so."""
 
 
 def rows() -> dict[str, Any]:
@@ -45,4 +47,6 @@ def find(name: str, size: str) -> Architecture:
         config |= row[layer]
     grid, tokens = tuple(config.pop("grid")), config.pop("tokens", 0)
     model_class = getattr(diffusers, row["class"])
-    return Architecture(model_class, config, grid, tokens, row.get("fixed", ""))
+    return Architecture(
+        model_class, config, grid, tokens, row.get("fixed", ""), row.get("amplify", {})
+    )
