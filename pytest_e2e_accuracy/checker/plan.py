@@ -91,6 +91,10 @@ class Plan:
     ranks: int = 1
     """The processes that a distributed variant is to use."""
     calls_by_rank: tuple[tuple[Call, ...], ...] = ()
+    ranks_per_model: int = 1
+    """Neighbours that compute one call together."""
+    alterations: tuple[Callable[[nn.Module], nn.Module], ...] = ()
+    """What variants did to the model, for another process to do to the one that it builds."""
     effects: tuple[tuple[str, Effect], ...] = ()
     """With the name of each one's variant."""
     follow_up: Callable[[CompiledRun], Plan] | None = None
@@ -179,6 +183,12 @@ class Plan:
     def require_no_hooks(self) -> None:
         if self.between_calls or self.python_state:
             raise NotApplicableError("it cannot follow between_calls and python_state")
+
+    def altered(self, alter: Callable[[nn.Module], nn.Module]) -> Plan:
+        """For all runs. `alter` gets a copy of the model that shares this one's weights."""
+        weights = {id(weight): weight.data for weight in self.module.parameters()}
+        module = alter(copy_module(self.module, CPU, self.precision.storage, weights))
+        return replace(self, module=module, alterations=(*self.alterations, alter))
 
     def compiled(self, **changes: Any) -> Plan:
         return replace(self, compilation=replace(self.compilation, **changes))
