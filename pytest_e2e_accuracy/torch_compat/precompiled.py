@@ -54,7 +54,8 @@ def arguments_of(value: Any) -> dict[str, Any]:
 def ignored() -> Iterator[None]:
     """All runs eagerly, or a model that compiles its own parts would be held against itself.
 
-    Operators such as `torch.cond` are spared: they need the compilation that they start.
+    Operators such as `torch.cond` are spared: they need the tracing that they start. They name a
+    backend for it, unlike `create_block_mask`, which would get Inductor.
     """
     real = torch.compile
 
@@ -62,7 +63,8 @@ def ignored() -> Iterator[None]:
     def compile_for_torch(*args: Any, **kwargs: Any) -> Any:
         compiled = real(*args, **kwargs)
         is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
-        return torch.compiler.set_stance("default")(compiled) if is_torchs else compiled
+        is_spared = is_torchs and "backend" in kwargs
+        return torch.compiler.set_stance("default")(compiled) if is_spared else compiled
 
     eagerly = torch.compiler.set_stance("force_eager")
     with eagerly, mock.patch.object(torch, "compile", compile_for_torch):
