@@ -13,6 +13,8 @@ from pytest_e2e_accuracy.extras import lack_of
 NO_VARIANT = "none"
 """How options and rules spell plain `torch.compile`, whose `Case.variant` is empty."""
 NO_BACKEND = "none"
+RANKS_PER_SHARD = 2
+"""Under `fsdp+tensor_parallel`, the ranks that take the place of each one of FSDP's."""
 REACHES = ("variant", "stage", "repro", "module", "kernel")
 
 Condition = Callable[[Case], str | None]
@@ -34,6 +36,14 @@ def _accelerator(case: Case) -> str | None:
 def _tunable(case: Case) -> str | None:
     if case.device == "cpu" and case.training:
         return "applies on a CPU only to inference, since it needs frozen weights there"
+    return None
+
+
+def _flexible(case: Case) -> str | None:
+    if case.device == "cpu" and case.training:
+        return "applies on a CPU only to inference, since torch has no backward for it there"
+    if case.attention not in ("", "flex_attention"):
+        return f"would replace the attention that was asked for, {case.attention}"
     return None
 
 
@@ -61,9 +71,9 @@ class Variant:
     """The library that it needs."""
 
 
-def _on_ranks(transform: str, extends: str = "") -> Variant:
+def _on_ranks(transform: str, extends: str = "", mode: str = "training") -> Variant:
     # Each rank has weights and gradients, and buckets as large as the gradients.
-    return Variant(transform, "training", (), "stage", extends, "caller", True, True, weights=1.5)
+    return Variant(transform, mode, (), "stage", extends, "caller", True, True, weights=1.5)
 
 
 def _uncompiled(transform: str, mode: str, *conditions: Condition) -> Variant:
@@ -78,10 +88,13 @@ VARIANTS = {
     "ddp": _on_ranks("data_parallel:ddp"),
     "ddp_static_graph": _on_ranks("data_parallel:ddp_static_graph", extends="ddp"),
     "fsdp": _on_ranks("data_parallel:fsdp"),
+    "tensor_parallel": _on_ranks("tensor_parallel:tensor_parallel", mode=""),
     "eager_device": _uncompiled("eager_device:eager_device", "", _accelerator),
     "dynamic": Variant("dynamic:dynamic", activations=1.25),
     # Weights, gradients, two moments and a temporary, where a plain case has the first two.
     "optimizer": Variant("optimizer:optimizer", "training", triage="stage", weights=2.5),
+    "lora": Variant("lora:lora", acts_on="model", activations=1.5, extra="peft"),
+    "flex_attention": Variant("flex_attention:flex_attention", "", (_flexible,), acts_on="model"),
     "int8_weight_only": _quantised("int8_weight_only"),
     "int8_dynamic": _quantised("int8_dynamic"),
     "int4_weight_only": _quantised("int4_weight_only"),
@@ -102,6 +115,7 @@ VARIANTS = {
     # The second process holds a context, and the first may still hold results.
     "warm_cache": Variant("warm_cache:warm_cache", "", (_inductor,), "repro", weights=1.5),
 }
+_ON_ONE_MESH = {"fsdp", "tensor_parallel"}
 _ONE_NAME = "|".join(sorted(VARIANTS, key=len, reverse=True))
 NAME_PATTERN = rf"(?:{_ONE_NAME})(?:\+(?:{_ONE_NAME}))*"
 """For finding a variant, or a combination, in a file's name or an id."""
@@ -124,6 +138,12 @@ def rows(variant: str) -> list[Variant]:
 def backend_of(case: Case) -> str:
     """The one that the case really runs on, as rules and reports name it."""
     return case.backend if all(row.uses_backend for row in rows(case.variant)) else NO_BACKEND
+
+
+def processes(case: Case) -> int:
+    """Those that make its compiled run."""
+    axes = sum(row.has_ranks for row in rows(case.variant))
+    return case.ranks * (RANKS_PER_SHARD if axes > 1 else 1) if axes else 1
 
 
 def reach(variant: str) -> str:
@@ -170,10 +190,14 @@ def _clash(name: str, other_name: str) -> str | None:
     one, other = VARIANTS[name], VARIANTS[other_name]
     if (one.mode, other.mode) == MODES:
         return "the first is for training, and the second for inference"
-    if one.acts_on == other.acts_on == "caller":
+    if one.acts_on == other.acts_on == "caller" and {name, other_name} != _ON_ONE_MESH:
         return "each has its own way to run the model"
     if one.extra == other.extra == "torchao":
         return "each quantises the same weights"
+    if one.extra == "torchao" and other.has_ranks:
+        return "the ranks would not have the quantised weights"
+    if name == "generate" and other.has_ranks:
+        return "each has its own way to run the model"
     if one.triage == "variant" and other_name != "channels_last":
         return f"{name} does not go through torch.compile"
     if name == "optimizer" and other.has_ranks:

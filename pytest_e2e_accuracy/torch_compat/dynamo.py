@@ -15,6 +15,8 @@ from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
 
 CHECKPOINT = "tag_activation_checkpoint"
 """The operator that stands for a checkpointed region in Dynamo's graphs."""
+FLEX_ATTENTION = "flex_attention"
+"""The operator's name, in those graphs and in eager mode."""
 _COUNTERS = "torch._dynamo.utils:counters"
 _STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 SizeOf = Callable[[Iterable[Any]], tuple[int, ...]]

@@ -46,7 +46,14 @@ class OperatorMode(TorchDispatchMode):
             drawn = result[1] if func.__name__ == "run_and_save_rng_state" else result
             self.saw(args[0], args[1:], kwargs or {}, drawn)
             return result
-        return func(*args, **(kwargs or {}))
+        return self.call_higher_order(func, args, kwargs or {})
+
+    @runs_their_code
+    def call_higher_order(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Such as flex attention. The operators inside it are out of reach."""
+        return operator(*args, **kwargs)
 
     def saw(
         self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any

@@ -17,11 +17,13 @@ from tests.plugin.project import GOOD, OUTPUTS, TRAINING, WRONG, Project
 from tests.variants.support import Stack, planting, sequences
 
 _DEAR = {"aot_inductor", "freezing", "max_autotune", "cpp_wrapper", "generate", "warm_cache"}
+_NEED_ATTENTION = {"flex_attention"}
 _ON_RANKS = {name for name, row in VARIANTS.items() if row.has_ranks}
 
 
 def quick_pairs():
-    for pair in itertools.combinations([n for n in VARIANTS if n not in _DEAR | _ON_RANKS], 2):
+    quick = [name for name in VARIANTS if name not in _DEAR | _NEED_ATTENTION | _ON_RANKS]
+    for pair in itertools.combinations(quick, 2):
         cases = (
             Case("", "", "float32", m, "+".join(pair), device="cpu")
             for m in ("training", "inference")
@@ -74,9 +76,13 @@ def test_a_combination_has_one_spelling_and_a_clash_is_refused():
     typed = " Checkpointing + dynamic,dynamic+checkpointing,none+ddp+ddp"
     assert parse_variants(typed) == ["dynamic+checkpointing", "ddp"]
     assert conflict("ddp+cudagraphs") is None
+    assert conflict("fsdp+tensor_parallel+lora+flex_attention") is None
+    assert "quantised weights" in conflict("tensor_parallel+int8_dynamic")
     for text, reason in {
         "freezing+ddp": "ddp and freezing cannot be combined: the first is for training",
         "export+dynamic": "export does not go through torch.compile",
+        "tensor_parallel+ddp": "each has its own way to run the model",
+        "tensor_parallel+generate": "each has its own way to run the model",
         "dynamic+": "unknown variant ''",
         "all+dynamic": "unknown variant 'all'",
     }.items():

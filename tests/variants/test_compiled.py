@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_row_of_the_table_has_a_procedure_and_a_case_that_it_applies_to(name):
+    if extra := VARIANTS[name].extra:
+        pytest.importorskip(extra)
     cases = [Case("s", "m", mode=m, variant=name, device="cuda") for m in ("training", "inference")]
     assert not all(map(obstacle, cases))
     transform = f"pytest_e2e_accuracy.checker.variants.{VARIANTS[name].transform}"
@@ -31,6 +33,8 @@ def test_each_row_of_the_table_has_a_procedure_and_a_case_that_it_applies_to(nam
         ("cudagraphs", "training", "inductor", "only to a cuda device"),
         ("eager_device", "training", "inductor", "needs a device"),
         ("max_autotune", "training", "inductor", "on a CPU only to inference"),
+        ("flex_attention", "training", "eager", "torch has no backward for it there"),
+        ("flex_attention", "inference", "eager", "the model has no flex attention"),
         ("generate", "inference", "eager", "does not generate text"),
         ("channels_last", "inference", "eager", "no input or weight is an image"),
     ],

@@ -29,6 +29,8 @@ from pytest_e2e_accuracy.checker.reference.reduced import by_rank
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.suites.workload import Workload
 from pytest_e2e_accuracy.supervision import CONTEXT, Supervision
+from pytest_e2e_accuracy.torch_compat import precompiled
+from pytest_e2e_accuracy.variants import processes
 
 Build = Callable[[Case], Workload]
 
@@ -54,6 +56,8 @@ class Order:
     def rebuilt(self, build: Build, device: torch.device) -> Plan:
         case = replace(self.case, device=str(device))
         module = Plan.of(build(case), case, self.plan.compilation, device).module
+        for alter in self.plan.alterations:
+            module = alter(module)
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             tensor.data = self.state[name]
         return replace(self.plan, module=module, device=device)
@@ -66,12 +70,12 @@ def compiled_on_ranks(
     """Enter this before any operator runs, while the process can still fork."""
     if not dist.is_available():
         raise NotApplicableError("this torch was built without torch.distributed")
-    supervision = progress.supervision
+    supervision, count = progress.supervision, processes(case)
     limits = Supervision(supervision.evidence, card_memory=supervision.card_memory)
 
     def run(plan: Plan) -> CompiledRun:
         cards = 0 if plan.device == devices.CPU else devices.card_count(plan.device)
-        own_cards = cards >= case.ranks and ":" not in case.device
+        own_cards = cards >= count and ":" not in case.device
         _collectives(plan.device, own_cards)
         order = Order.of(replace(case, size=progress.size), plan, own_cards)
         progress.turns.begin("compiled")
@@ -89,7 +93,7 @@ def compiled_on_ranks(
             ranks=runs,
         )
 
-    with waiting_ranks(case.ranks, partial(_work, build, limits), supervision.may_fork) as ranks:
+    with waiting_ranks(count, partial(_work, build, limits), supervision.may_fork) as ranks:
         yield run
 
 
@@ -108,7 +112,7 @@ def _work(
             compiled = Compiler(plan.compilation, limits, Turns(), _on_any_rank).run(plan)
         # A rank that left now could break a collective that another has not finished.
         _on_any_rank(False)
-        note = f"{order.case.ranks} ranks took {len(calls)} steps over {dist.get_backend()}."
+        note = f"{dist.get_world_size()} ranks took {len(calls)} steps over {dist.get_backend()}."
         plan = replace(compiled.plan, module=nn.Module()).with_notes(note)
         peak = 0 if device == devices.CPU else Allocator(device).peak() + CONTEXT
         return replace(compiled, plan=plan), peak
@@ -117,31 +121,32 @@ def _work(
 
 
 def _run_uncompiled(plan: Plan) -> None:
-    """What DDP or FSDP refuses by itself is not the compiler's fault."""
+    """What DDP, FSDP or DTensor refuses by itself is not the compiler's fault."""
     compilation, instance = replace(plan.compilation, uses_dynamo=False), plan.instance()
     no_compiler = Compiler(compilation, Supervision(), Turns())
     instance.forward = compilation.entry(instance.module, no_compiler)
-    for call in plan.calls:
-        instance.run(call)
+    with precompiled.ignored():
+        for call in plan.calls:
+            instance.run(call)
 
 
 def _join(limits: Supervision, rank: Rank, order: Order) -> torch.device:
     """Takes a device and joins the group."""
     backends.import_modules(order.case.imports)
     torch.set_num_threads(1)
-    device, limit = order.plan.device, limits.card_memory
+    device, limit, count = order.plan.device, limits.card_memory, processes(order.case)
     if order.own_cards:
         index = (device.index + rank.number) % devices.card_count(device)
         device = torch.device(device.type, index)
     elif limit is not None:
-        limit //= order.case.ranks
+        limit //= count
     device = devices.claim_card(device, None, limit)
     limits.evidence = limits.evidence and limits.evidence / f"rank-{rank.number}"
     # Otherwise gloo looks up the machine's name, and listens on the network.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     meeting = f"file://{rank.folder / 'store'}"
     collectives = _collectives(device, order.own_cards)
-    dist.init_process_group(collectives, meeting, rank=rank.number, world_size=order.case.ranks)
+    dist.init_process_group(collectives, meeting, rank=rank.number, world_size=count)
     return device
 
 

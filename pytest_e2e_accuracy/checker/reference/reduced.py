@@ -23,7 +23,7 @@ T = TypeVar("T")
 def reference_runs(compiled: CompiledRun, remarks: Remarks) -> list[ReferenceRuns]:
     def of(run: CompiledRun, call: int) -> ReferenceRuns:
         plan = replace(run.plan, device=CPU) if run.plan.eager_on_cpu else run.plan
-        if ranks := [of(rank, call) for rank in run.ranks]:
+        if ranks := [of(rank, call) for rank in run.ranks[:: plan.ranks_per_model]]:
             return _ReducedRuns(plan, run.tapes, call, remarks, ranks=ranks)
         return ReferenceRuns(plan, run.tapes, call, remarks)
 
@@ -37,18 +37,19 @@ def by_rank(parts: Sequence[Mapping[str, T]]) -> dict[str, T]:
 @dataclass
 class _ReducedRuns(ReferenceRuns):
     ranks: Sequence[ReferenceRuns] = field(kw_only=True)
+    """Ranks that compute a call together have one between them, with the first one's draws."""
 
     @cached_property
     def buffers(self) -> set[str]:
-        return set(by_rank([dict.fromkeys(rank.buffers) for rank in self.ranks]))
+        return set(self._by_rank([dict.fromkeys(rank.buffers) for rank in self.ranks]))
 
     def initial(self, key: str) -> Tensor | None:
         rank, _, own = key.removeprefix("rank").partition(":")
-        return self.ranks[int(rank)].initial(own)
+        return self.ranks[int(rank) // self.plan.ranks_per_model].initial(own)
 
     @cached_property
     def sure_aliases(self) -> dict[str, set[str]]:
-        return by_rank([rank.sure_aliases for rank in self.ranks])
+        return self._by_rank([rank.sure_aliases for rank in self.ranks])
 
     def float64(self) -> Observation:
         return self._reduced(lambda rank: rank.float64())
@@ -73,4 +74,7 @@ class _ReducedRuns(ReferenceRuns):
             observations.append(observation)
         # A weight that one rank leaves unused still gets the others' gradients.
         reduced = {key: Observed("gradient", mean) for key, mean in means.items()}
-        return by_rank([observation | reduced for observation in observations])
+        return self._by_rank([observation | reduced for observation in observations])
+
+    def _by_rank(self, parts: Sequence[Mapping[str, T]]) -> dict[str, T]:
+        return by_rank([part for part in parts for _ in range(self.plan.ranks_per_model)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import nn
 
@@ -12,11 +13,7 @@ from pytest_e2e_accuracy.checker.plan import Plan
 
 def find_blocks(plan: Plan) -> list[str]:
     """The paths of those that are called and have weights, none of which they share."""
-    instance = plan.instance()
-    model, called = instance.module, set()
-    for submodule in model.modules():
-        submodule.register_forward_pre_hook(lambda module, args: called.add(module))
-    instance.run(plan.calls[0])
+    model, called = called_modules(plan)
     owners = _owners(model)
     for candidates in (_list_members(model), model.named_children()):
         blocks = [
@@ -29,6 +26,15 @@ def find_blocks(plan: Plan) -> list[str]:
         if blocks:
             return blocks
     return []
+
+
+def called_modules(plan: Plan) -> tuple[nn.Module, set[nn.Module]]:
+    """A copy of the model, and those of its modules that run in the first call."""
+    instance, called = plan.instance(), set[nn.Module]()
+    for submodule in instance.module.modules():
+        submodule.register_forward_pre_hook(lambda module, args: called.add(module))
+    instance.run(replace(plan.calls[0], input_gradients=False))
+    return instance.module, called
 
 
 def _list_members(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

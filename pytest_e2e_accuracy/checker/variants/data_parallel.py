@@ -19,6 +19,7 @@ from pytest_e2e_accuracy.checker.compile.compiler import Compiler
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.first_run import with_call_if_accepted
 from pytest_e2e_accuracy.checker.model.other_inputs import other_samples
+from pytest_e2e_accuracy.checker.model.shards import is_sharded
 from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, Plan
 from pytest_e2e_accuracy.checker.variants.blocks import find_blocks
 from pytest_e2e_accuracy.torch_compat import configs, dynamo
@@ -98,8 +99,9 @@ def _in_ddp(
 
 @runs_their_code
 def _sharded(
-    paths: Sequence[str], device: str, module: nn.Module, compiler: Compiler
+    paths: Sequence[str], device: str, module: nn.Module, compiler: Compiler, mesh: Any = None
 ) -> Callable[..., Any]:
+    """Over all ranks, unless `mesh` is one axis of a larger one."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -113,12 +115,12 @@ def _sharded(
         compiler.tally.add("compiled blocks", len(ran))
 
     backend = telling(compiler.backend, note_blocks)
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = init_device_mesh(device, (dist.get_world_size(),)) if mesh is None else mesh
     # Dynamo stops at the hooks of a sharded module, so people compile what is inside them.
     for part in (*blocks, module):
         part.forward = compiler.compile(part.forward, backend)
         fully_shard(part, mesh=mesh)
-    compiler.tally.add("sharded", sum(hasattr(w, "device_mesh") for w in module.parameters()))
+    compiler.tally.add("sharded", sum(map(is_sharded, module.parameters())))
     return module
 
 
