@@ -21,7 +21,7 @@ from pytest_e2e_accuracy.result import (
     Triage,
     Verdict,
 )
-from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts, rows
+from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts, processes, rows
 
 _CATEGORY = re.compile(rf"(.*)_({'|'.join(DTYPES)})_({'|'.join(MODES)})(?:_(.+))?")
 _OPTIMIZER_KINDS = {"update", "optimizer_state"}
@@ -109,7 +109,7 @@ def settings_line(results: Iterable[Result]) -> str:
 
 def rank_count(case: Case) -> str:
     """Empty where the variant runs in one process."""
-    return str(case.ranks) if any(row.has_ranks for row in rows(case.variant)) else ""
+    return str(processes(case)) if any(row.has_ranks for row in rows(case.variant)) else ""
 
 
 def tally(run: RunResults) -> str:

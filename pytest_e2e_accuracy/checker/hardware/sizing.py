@@ -15,7 +15,7 @@ from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.suites.workload import Footprint
 from pytest_e2e_accuracy.supervision import CONTEXT, GIB, USABLE_SHARE, Supervision
-from pytest_e2e_accuracy.variants import rows
+from pytest_e2e_accuracy.variants import processes, rows
 
 _WORKSPACE = GIB // 4
 _FRAGMENTATION = 1.15
@@ -135,12 +135,12 @@ def needs_after_eager(plan: Plan, case: Case, peak: int) -> dict[str, int]:
 
 
 def _under_variants(footprint: Footprint, case: Case) -> Footprint:
+    parameters, activations = (
+        count * processes(case) for count in (footprint.parameters, footprint.activations)
+    )
     for row in rows(case.variant):
-        copies = case.ranks if row.has_ranks else 1
-        parameters = int(footprint.parameters * row.weights * copies)
-        activations = int(footprint.activations * row.activations * copies)
-        footprint = replace(footprint, parameters=parameters, activations=activations)
-    return footprint
+        parameters, activations = int(parameters * row.weights), int(activations * row.activations)
+    return replace(footprint, parameters=parameters, activations=activations)
 
 
 def _corrected(

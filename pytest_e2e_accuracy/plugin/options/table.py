@@ -54,7 +54,7 @@ class Settings:
         "none (default), all, or names such as ddp and dynamic+checkpointing",
         name="variant",
     )
-    ranks: int = _row(2, "N", "processes under ddp and fsdp (default 2)", values.count)
+    ranks: int = _row(2, "N", "processes of a distributed variant (default 2)", values.count)
     model_list: str = _row("", "FILE", "a list of models in place of the suite's", name="models")
     device: str = _row("auto", "DEVICE", "default: the accelerator, else cpu")
     reference_device: str = _row("auto", "DEVICE", "where float64 runs; default: the device")
