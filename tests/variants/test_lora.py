@@ -55,6 +55,12 @@ def test_a_model_that_is_one_convolution():
     assert finding(attempt, "lora_A.default.weight.grad").verdict == "pass"
 
 
+def test_an_adapted_layer_still_has_its_settings():
+    model = Model(lambda model, x: model.conv(x) * model.conv.stride[0], conv=nn.Conv1d(21, 4, 3))
+    attempt = check(model, sequences(), variant="lora")
+    assert attempt.status == "pass", attempt.message
+
+
 def test_a_layer_whose_weight_is_only_read_gets_no_adapter():
     attempt = check(Model(lambda model, x: x @ model.linear.weight), sequences(), variant="lora")
     assert attempt.status == "skipped"

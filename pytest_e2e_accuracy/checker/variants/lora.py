@@ -97,7 +97,11 @@ def _injected(module: nn.Module, targets: Sequence[str]) -> nn.Module:
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # It puts the setting right itself.
         inject_adapter_in_model(LoraConfig(target_modules=paths, **_SETTINGS), holder)
     for layer in _adapted_layers(holder):
-        layer.train(layer.get_base_layer().training)
+        base = layer.get_base_layer()
+        layer.train(base.training)
+        for name in getattr(base, "__constants__", ()):  # A model may read a stride, say.
+            if not hasattr(layer, name):
+                setattr(layer, name, getattr(base, name))
     return holder["adapted"]
 
 
