@@ -10,6 +10,7 @@ from torch.nn.attention import flex_attention
 from transformers import BertConfig, BertModel
 
 from pytest_e2e_accuracy import variants
+from pytest_e2e_accuracy.checker.model.other_inputs import all_fresh_inputs
 from pytest_e2e_accuracy.torch_compat import inductor, precompiled
 from tests.checker.support import Model, check
 from tests.variants.support import only_fails_under, sequences
@@ -83,6 +84,14 @@ def test_training_with_torchs_refusal_of_a_cpu_lifted(monkeypatch):
     attempt = check(*bert(), variant="flex_attention", mode="training", backend="aot_eager")
     assert (attempt.status, attempt.dropout) == ("pass", "live"), attempt.message
     assert "Attention layers have no dropout: flex attention has none." in attempt.notes
+
+
+def test_a_block_mask_among_the_inputs_is_the_same_in_every_call():
+    mask = flex_attention.create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 300, 300, "cpu")
+    x, later = all_fresh_inputs((torch.ones(3), {"mask": mask}), survives_refusal=True)
+    assert not x.equal(torch.ones(3))
+    assert later["mask"].kv_indices.equal(mask.kv_indices)
+    assert later["mask"].kv_num_blocks.equal(mask.kv_num_blocks)
 
 
 def test_the_references_do_not_compile_a_block_mask():

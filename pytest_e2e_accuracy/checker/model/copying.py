@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model.block_masks import block_tables
 from pytest_e2e_accuracy.checker.model.tensors import distinct_tensors, named_tensors
 from pytest_e2e_accuracy.checker.model.traits import Place, storage_address
 from pytest_e2e_accuracy.torch_compat import dynamo, operators, precompiled
@@ -92,7 +93,7 @@ def with_values(change: Callable[[Tensor], Tensor], inputs: T) -> T:
     for tensor in tensors:
         if (address := storage_address(tensor)) and addresses[address] > 1:
             memo[id(tensor)] = tensor if _overlaps(tensor) else tensor.copy_(memo[id(tensor)])
-    return copy.deepcopy(twins, memo)
+    return copy.deepcopy(twins, memo | {id(table): table for table in block_tables(twins)})
 
 
 def _meet(one: Tensor, other: Tensor) -> bool:
