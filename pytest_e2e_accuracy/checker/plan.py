@@ -187,7 +187,7 @@ class Plan:
     def altered(self, alter: Callable[[nn.Module], nn.Module]) -> Plan:
         """For all runs. `alter` gets a copy of the model that shares this one's weights."""
         weights = {id(weight): weight.data for weight in self.module.parameters()}
-        module = alter(copy_module(self.module, CPU, self.precision.storage, weights))
+        module = alter(copy_module(self.module, CPU, None, weights))
         return replace(self, module=module, alterations=(*self.alterations, alter))
 
     def compiled(self, **changes: Any) -> Plan:

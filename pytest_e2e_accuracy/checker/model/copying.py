@@ -115,7 +115,7 @@ def _view_as(whole: Tensor, like: Tensor) -> Tensor:
 def copy_module(
     module: nn.Module,
     device: torch.device,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     given: Mapping[int, Tensor] | None = None,
 ) -> nn.Module:
     """As `deepcopy(module).to(device, dtype)`, without ever holding a third copy.
