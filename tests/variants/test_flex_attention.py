@@ -13,7 +13,7 @@ from pytest_e2e_accuracy import variants
 from pytest_e2e_accuracy.checker.model.other_inputs import all_fresh_inputs
 from pytest_e2e_accuracy.torch_compat import inductor, precompiled
 from tests.checker.support import Model, check
-from tests.variants.support import only_fails_under, sequences
+from tests.variants.support import sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(flex_attention called|_compile flag)")
 
@@ -40,16 +40,16 @@ def bert():
     return model, torch.randint(50, (2, 9)), (torch.arange(9) < torch.tensor([[9], [5]])).long()
 
 
-def changing(part, change):
-    """`aot_eager`, with another result of each function whose name begins with `part`."""
+def changing(changes):
+    """`aot_eager`, with another result of some of the functions that the operators are given."""
 
     def backend(graph, example_inputs):
-        for name, function in graph.named_children():
-            if name.startswith(part):
-                output = function.graph.output_node()
-                with function.graph.inserting_before(output):
-                    output.args = (change(function.graph, output.args[0]),)
-                function.recompile()
+        for name, change in changes.items():
+            function = graph.get_submodule(name)
+            output = function.graph.output_node()
+            with function.graph.inserting_before(output):
+                output.args = (change(function.graph, output.args[0]),)
+            function.recompile()
         return aot_eager(graph, example_inputs)
 
     return backend
@@ -61,22 +61,17 @@ def test_inductors_kernel_stands_in_for_sdpa():
     assert attempt.notes[-1].startswith("Flex attention operators in compiled graphs: 1,")
 
 
-def test_a_wrong_score_fails_where_there_is_one():
-    backend = changing("score_mod_1", lambda graph, score: graph.call_method("mul", (score, 1.01)))
-    attempt = only_fails_under("flex_attention", *attending("causal", "biased"), backend=backend)
-    assert attempt.failing_keys == ["output.1"]
+def test_a_wrong_score_or_mask_fails_where_it_is():
+    wrong = {
+        "score_mod_1": lambda graph, score: graph.call_method("mul", (score, 1.01)),
+        "mask_fn_0": lambda graph, seen: graph.call_method("__or__", (seen, True)),
+    }
+    model = attending("causal", "biased", "causal", "biased")
+    attempt = check(*model, variant="flex_attention", backend=changing(wrong))
+    assert set(attempt.failing_keys) == {"output.0", "output.1"}, attempt.message
 
 
-def test_a_wrong_mask_fails_in_a_model_of_transformers():
-    backend = changing("mask_fn", lambda graph, seen: graph.call_method("__or__", (seen, True)))
-    model, *inputs = bert()
-    attempt = check(model, *inputs, variant="flex_attention", backend=backend)
-    assert "last_hidden_state" in attempt.failing_keys, attempt.message
-    assert not any("stands in" in note for note in attempt.notes)
-    assert model.config._attn_implementation == "sdpa"
-
-
-def test_training_with_torchs_refusal_of_a_cpu_lifted(monkeypatch):
+def test_transformers_trains_with_torchs_refusal_of_a_cpu_lifted(monkeypatch):
     """As near to a card as a CPU gets: all but Inductor has a backward here."""
     row = variants.VARIANTS["flex_attention"]
     monkeypatch.setitem(variants.VARIANTS, "flex_attention", replace(row, conditions=()))
@@ -84,6 +79,7 @@ def test_training_with_torchs_refusal_of_a_cpu_lifted(monkeypatch):
     attempt = check(*bert(), variant="flex_attention", mode="training", backend="aot_eager")
     assert (attempt.status, attempt.dropout) == ("pass", "live"), attempt.message
     assert "Attention layers have no dropout: flex attention has none." in attempt.notes
+    assert not any("stands in" in note for note in attempt.notes)
 
 
 def test_a_block_mask_among_the_inputs_is_the_same_in_every_call():

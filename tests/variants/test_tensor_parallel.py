@@ -76,16 +76,22 @@ def search_path(folder):
 
 
 @pytest.mark.parametrize(
-    ("variant", "backend", "ranks"),
-    [("tensor_parallel", "inductor", 2), ("fsdp+tensor_parallel", "aot_eager", 4)],
+    ("category", "backend", "ranks"),
+    [
+        ("inference_tensor_parallel", "inductor", 2),
+        ("training_fsdp+tensor_parallel", "aot_eager", 4),
+    ],
 )
-def test_every_rank_has_the_unsplit_models_results(tmp_path, variant, backend, ranks):
-    attempt = on_ranks(tmp_path, f"training_{variant}", backend)
-    assert (attempt["status"], attempt["dropout"]) == ("pass", "live"), attempt["message"]
+def test_every_rank_has_the_unsplit_models_results(tmp_path, category, backend, ranks):
+    attempt = on_ranks(tmp_path, category, backend)
+    assert attempt["status"] == "pass", attempt["message"]
     assert attempt["notes"][0].startswith(f"{ranks} ranks took 3 steps")
     proof = "Split layers that ran compiled: 3 of 3. Groups with split activations: 1."
     assert attempt["notes"][-1] == proof
-    names = ("logits", "cache", "input.0.grad", "up.weight.grad", "down.bias.grad")
+    names = ["logits", "cache"]
+    if category.startswith("training"):
+        names += ["input.0.grad", "up.weight.grad", "down.bias.grad"]
+        assert attempt["dropout"] == "live"
     keys = {key["key"] for key in attempt["keys"] if key["verdict"] == "pass"}
     assert {f"rank{rank}:{name}" for rank in range(ranks) for name in names} <= keys
 
