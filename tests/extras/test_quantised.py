@@ -94,3 +94,10 @@ def test_a_model_without_linear_layers_is_skipped():
     attempt = check(nn.LayerNorm(8), torch.randn(2, 8), variant="int8_dynamic")
     assert attempt.status == "skipped"
     assert "no plain nn.Linear" in attempt.message
+
+
+def test_adapters_stay_as_they_are_beside_quantised_layers():
+    attempt = checked("lora+int8_weight_only", backend="aot_eager")
+    assert attempt.status == "pass", attempt.message
+    assert "Linear layers that were quantised: 2 of 2." in attempt.notes
+    assert "Adapters that ran compiled: 2 of 2." in attempt.notes

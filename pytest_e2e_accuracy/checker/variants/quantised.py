@@ -109,7 +109,8 @@ def _swap_for_float8(module: nn.Module, layers: set[nn.Linear]) -> None:
 
 def _quantised(plan: Plan, name: str, convert: Convert, multiple: tuple[int, int] = (1, 1)) -> Plan:
     module = copy_module(plan.module, CPU, None)
-    linear = [part for part in module.modules() if type(part) is nn.Linear and part is not module]
+    parts = (part for path, part in module.named_modules() if path and ".lora_" not in path)
+    linear = [part for part in parts if type(part) is nn.Linear]
     layers = {
         layer
         for layer in linear
