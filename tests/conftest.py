@@ -14,6 +14,14 @@ def _nested_runs_keep_their_order():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _inductor_trusts_the_processors_flags():
+    """Or each run with an empty cache first builds a program for each set of instructions."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _nested_runs_hear_ctrl_c():
     """A shell's background job ignores the signal, and so would every process that it starts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,7 +34,15 @@ def pytester(pytester, monkeypatch):
     return pytester
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough", False):
+        left_out = {item for item in items if item.get_closest_marker("thorough")}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked so")
     parser.addoption(
         "--must-run",
         action="append",

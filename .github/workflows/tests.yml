@@ -27,3 +27,5 @@ jobs:
         env:
           # PyPI's torch brings gigabytes of CUDA libraries to each environment; pip prefers +cpu.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - run: ./dev pytest -n 2 --dist=worksteal --thorough -m thorough
+      - run: ./dev --newest pytest --thorough -m thorough tests/extras

@@ -128,7 +128,10 @@ if {guard}:
 
 @pytest.mark.parametrize(
     ("guard", "said"),
-    [("__name__ == '__main__'", "shared: False"), ("True", "put the check under if __name__")],
+    [
+        ("__name__ == '__main__'", "shared: False"),
+        pytest.param("True", "put the check under if __name__", marks=pytest.mark.thorough),
+    ],
 )
 def test_a_scripts_function_on_ranks(tmp_path, guard, said):
     (tmp_path / "script.py").write_text(SCRIPT.format(guard=guard))

@@ -17,7 +17,7 @@ def tiny(model, dtype, mode):
 @pytest.mark.parametrize(
     ("dtype", "mode", "kinds", "share"),
     [
-        ("float32", "training", REAL_FAULTS[::3], 0.99),
+        pytest.param("float32", "training", REAL_FAULTS[::3], 0.99, marks=pytest.mark.thorough),
         ("float16", "inference", REAL_FAULTS[1::2], 0.95),
     ],
 )

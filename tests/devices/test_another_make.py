@@ -84,10 +84,31 @@ def test_what_dynamo_cannot_trace_is_not_compiled_with_its_reason(project):
 @pytest.mark.parametrize(
     ("fault", "status", "operator", "module", "direction"),
     [
-        ("wrong:addmm", "fail_accuracy", "aten.addmm.default", "first", "forward"),
+        pytest.param(
+            "wrong:addmm",
+            "fail_accuracy",
+            "aten.addmm.default",
+            "first",
+            "forward",
+            marks=pytest.mark.thorough,
+        ),
         ("wrong:mm", "fail_accuracy", "aten.mm.default", "second", "backward"),
-        ("missing:tanh", "eager_fail_to_run", "aten.tanh.default", "", "forward"),
-        ("crash:addmm", "crash", "aten.addmm.default", "first", "forward"),
+        pytest.param(
+            "missing:tanh",
+            "eager_fail_to_run",
+            "aten.tanh.default",
+            "",
+            "forward",
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            "crash:addmm",
+            "crash",
+            "aten.addmm.default",
+            "first",
+            "forward",
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_triage_names_the_first_wrong_operator(project, fault, status, operator, module, direction):

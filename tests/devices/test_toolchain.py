@@ -28,6 +28,7 @@ def old_compiler(tmp_path):
     return str(path)
 
 
+@pytest.mark.thorough
 def test_the_doctor_finds_a_sound_machine_fit(tmp_path):
     code, lines = doctor(tmp_path, "--device=cpu")
     topics = ("memory", "disk", "torch", "transformers", "device", "backend", "toolchain", "kernel")

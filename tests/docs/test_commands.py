@@ -16,6 +16,7 @@ COMMANDS = examples("sh")
 NOT_RUN = {
     r"^\.ci/|^\./dev (--\w+ )?(pytest( -n \d| --dist\S+| tests/\S+)*|COMMAND)$": "these tests",
     r"^pip install /path/to/": "tests/install installs the package",
+    r"^pip install 'pytest-e2e-accuracy\[": "CI installs each extra, for tests/extras",
     r"^git clone https:": "it needs the network",
     r"^git bisect run$": "tests/plugin/test_bisect.py runs git itself",
     r"^python repro\.py$": "triage writes that script, and tests/triage runs it",
@@ -23,6 +24,7 @@ NOT_RUN = {
 # Other pytest commands check their first case, with the backend `eager`.
 ONLY_COLLECTED = {
     r"--e2e-device=(cuda|xpu)": "it needs a card",
+    r"--e2e-repeat=": "tests/plugin/test_bisect.py runs it, on a smaller model",
     r"--tx": "it needs other machines",
     r"--e2e-suite=torchbench": "it needs TorchBench",
     r"--e2e-variant=": "the backend `eager` does not suit them all, and tests/variants runs each",

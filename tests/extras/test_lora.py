@@ -67,6 +67,7 @@ def test_a_layer_whose_weight_is_only_read_gets_no_adapter():
     assert "calls no linear layer" in attempt.message
 
 
+@pytest.mark.thorough
 def test_each_rank_gets_the_adapters(tmp_path):
     project = Project(tmp_path)
     project.write(

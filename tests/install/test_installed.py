@@ -76,7 +76,7 @@ def git_url(folder):
 
 @pytest.mark.parametrize(
     ("source", "backend"),
-    [(wheel, "inductor"), (git_url, "eager")],
+    [(wheel, "inductor"), pytest.param(git_url, "eager", marks=pytest.mark.thorough)],
 )
 def test_it_installs_beside_torch_and_does_its_job(tmp_path, source, backend):
     packages = environment_with_torch(tmp_path / "venv")

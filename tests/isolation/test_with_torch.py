@@ -100,6 +100,7 @@ def test_only_inductor_needs_a_compiler(machine, case, monkeypatch, compiler, fa
     assert machine.probe(replace(unprobed, backend="aot_eager")).device == "cpu"
 
 
+@pytest.mark.thorough
 def test_sharing_saves_work_and_changes_no_verdict(machine, case, folder):
     def run(dtype, **options):
         (folder / "calls").write_text("")

@@ -16,6 +16,7 @@ HISTORY = {
 }
 
 
+@pytest.mark.thorough
 def test_git_bisect_skips_a_broken_commit_and_finds_an_intermittent_fault(tmp_path):
     def git(*args):
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")

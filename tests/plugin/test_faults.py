@@ -154,6 +154,7 @@ def test_a_missing_compiler_is_one_message(tmp_path):
     assert not project.builds("a")
 
 
+@pytest.mark.thorough
 def test_two_runs_at_once_in_one_folder(tmp_path):
     waits = "while attempt == 2 and not Path('go').exists(): time.sleep(0.1)"
     project = Project(tmp_path, model=f"print('attempt', attempt)\n{waits}\n{BROKEN}")

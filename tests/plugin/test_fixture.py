@@ -76,6 +76,7 @@ def test_its_results_reach_each_report_without_a_suite(tmp_path, workers):
     ]
 
 
+@pytest.mark.thorough
 def test_they_stand_beside_a_suites_and_do_not_stop_a_resume(tmp_path):
     project = Project(tmp_path, wrong=GOOD)
     project.write("test_own.py", TESTS)

@@ -150,6 +150,7 @@ def test_an_unknown_backend_stops_the_run_before_any_case(tmp_path):
     assert not project.builds("good")
 
 
+@pytest.mark.thorough
 def test_inductor_and_a_damaged_kernel_cache(tmp_path):
     damage = "for library in Path('cache').rglob('*.so'): library.write_bytes(b'cut short')"
     project = Project(tmp_path, good=GOOD, wrong=WRONG, x_finds_damage=damage)

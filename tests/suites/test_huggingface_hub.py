@@ -112,6 +112,7 @@ def test_a_gated_or_missing_model_is_explained():
         build("someone/missing")
 
 
+@pytest.mark.thorough
 def test_distilgpt2_from_the_hub_knows_english():
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")

@@ -13,11 +13,27 @@ BACKENDS = "tests.triage.faults.backends"
 @pytest.mark.parametrize(
     ("model", "mode", "variant", "fault", "complaint"),
     [
-        ("silu", "inference", "", "keeps_weights", "output"),
+        pytest.param(
+            "silu", "inference", "", "keeps_weights", "output", marks=pytest.mark.thorough
+        ),
         ("silu", "training", "", "clears_gradients", ".grad in call 3"),
         ("silu", "inference", "", "reuses_its_output", "output in call 1, read again"),
-        ("rated", "inference", "edges", "takes_any_label", "input.1 plus 1 raises"),
-        ("rated", "inference", "", "counts_double", "state.liked in call 1"),
+        pytest.param(
+            "rated",
+            "inference",
+            "edges",
+            "takes_any_label",
+            "input.1 plus 1 raises",
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            "rated",
+            "inference",
+            "",
+            "counts_double",
+            "state.liked in call 1",
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_it_fails_under_the_faulty_backend_alone(

@@ -72,6 +72,7 @@ def test_the_bug_report_has_the_findings_the_script_and_the_environment(layer_no
     assert torch.version.git_version in report
 
 
+@pytest.mark.thorough
 def test_a_users_backend_is_bisected_down_to_one_layer_of_many(triage):
     found = triage(case_of("blocks", backend=f"{FAULTS}.backends:swaps"))
     assert (found.stage, found.module) == (f"{FAULTS}.backends:swaps", "layers.9.activation")
@@ -98,6 +99,7 @@ def test_an_error_in_the_backend_is_triaged_and_its_message_stays_text(triage):
     assert "\n".join(prose).count("<b>") == "\n".join(prose).count("`<b>") > 0
 
 
+@pytest.mark.thorough
 def test_an_intermittent_failure_is_not_taken_for_cured_by_luck(triage):
     found = triage(case_of("silu", backend=f"{FAULTS}.backends:swaps_every_other_time"))
     assert (found.repeats, found.failed_runs, found.runs) == ("sometimes", 5, 10)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.triage.cases import case_of
 
 BACKENDS = "tests.triage.faults.backends"
@@ -42,6 +44,7 @@ def test_a_failure_of_export_is_not_put_down_to_a_backend_that_it_never_used(tri
     assert found.notes == ["Under export, triage cannot narrow a failure down."]
 
 
+@pytest.mark.thorough
 def test_a_combination_is_hunted_under_the_part_that_matters(triage):
     backend = f"{BACKENDS}:bakes_in_the_batch"
     found = triage(case_of("centred", "training", backend=backend, variant="dynamic+optimizer"))
@@ -53,6 +56,7 @@ def test_a_combination_is_hunted_under_the_part_that_matters(triage):
     assert (found.stage, found.module) == (backend, "1")
 
 
+@pytest.mark.thorough
 def test_a_backends_own_options_stay_with_it_and_reach_the_repro(triage):
     options = ("precision=low", "torch._dynamo.config.specialize_float=True")
     found = triage(case_of("silu", backend=f"{BACKENDS}:swaps_if_told", options=options))

@@ -176,6 +176,7 @@ def test_a_model_that_cannot_be_wrapped_is_skipped_before_a_rank_can_hang(varian
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.thorough
 def test_three_ranks_start_afresh_from_a_process_that_cannot_fork():
     attempt = check(Stack(depth=3), sequences(), variant="ddp", mode="training", ranks=3)
     assert attempt.status == "pass", attempt.message

@@ -44,8 +44,9 @@ def changing(changes):
     """`aot_eager`, with another result of some of the functions that the operators are given."""
 
     def backend(graph, example_inputs):
-        for name, change in changes.items():
-            function = graph.get_submodule(name)
+        functions = dict(graph.named_children())
+        for name in changes.keys() & functions.keys():
+            function, change = functions[name], changes[name]
             output = function.graph.output_node()
             with function.graph.inserting_before(output):
                 output.args = (change(function.graph, output.args[0]),)

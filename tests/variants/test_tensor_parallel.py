@@ -78,7 +78,7 @@ def search_path(folder):
 @pytest.mark.parametrize(
     ("category", "backend", "ranks"),
     [
-        ("inference_tensor_parallel", "inductor", 2),
+        pytest.param("inference_tensor_parallel", "inductor", 2, marks=pytest.mark.thorough),
         ("training_fsdp+tensor_parallel", "aot_eager", 4),
     ],
 )

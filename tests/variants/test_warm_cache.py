@@ -1,5 +1,7 @@
 """Through pytest, with real Inductor and a real second process."""
 
+import pytest
+
 from tests.plugin.project import Project
 
 MODEL = """
@@ -49,6 +51,7 @@ def test_what_the_cache_gives_is_judged(tmp_path):
     assert attempt(tmp_path, "--e2e-import=spoiling")["failing_keys"] == ["output"]
 
 
+@pytest.mark.thorough
 def test_it_does_not_pass_with_the_caches_off(tmp_path):
     found = attempt(tmp_path, "--e2e-option=fx_graph_cache=False")
     assert found["message"].startswith("warm_cache had no effect")

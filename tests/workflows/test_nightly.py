@@ -167,6 +167,7 @@ def test_a_variants_job_that_reaches_its_time_limit_stops_pytest_and_keeps_its_r
     assert "models_float32_inference_dynamic::b_hangs" in results["selected"]
 
 
+@pytest.mark.thorough
 def test_an_empty_shard_fails_only_if_it_is_the_first(checked, tmp_path):
     inputs = {"device": "cpu", "suites": SUITE, "dtypes": "float32", "modes": "inference"}
     inputs |= {"shards": 2, "arguments": "--e2e-backend=eager\n-n0\n-kno_such_model"}
