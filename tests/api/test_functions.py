@@ -130,9 +130,10 @@ if {guard}:
     ("guard", "said"),
     [
         ("__name__ == '__main__'", "shared: False"),
-        pytest.param("True", "put the check under if __name__", marks=pytest.mark.thorough),
+        ("True", "put the check under if __name__"),
     ],
 )
+@pytest.mark.thorough
 def test_a_scripts_function_on_ranks(tmp_path, guard, said):
     (tmp_path / "script.py").write_text(SCRIPT.format(guard=guard))
     run = functools.partial(subprocess.run, capture_output=True, text=True, cwd=tmp_path)

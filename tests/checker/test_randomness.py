@@ -120,6 +120,7 @@ def test_other_distributions_are_drawn_by_eager_kernels():
     assert "fallback_random" in attempt.notes[0]
 
 
+@pytest.mark.thorough
 def test_inductor_still_fuses_attention_in_training():
     builder = "pytest_e2e_accuracy.suites.huggingface"
     case = Case("huggingface", "MegatronBertForQuestionAnswering", builder=builder, device="cpu")

@@ -21,6 +21,7 @@ def rule(model, status):
     return f'[[rule]]\nexpect = "failure"\nmodel = "{model}"\nstatus = "{status}"\nreason = "old"\n'
 
 
+@pytest.mark.thorough
 def test_fail_on_flaky_with_workers_own_tests_and_other_plugins(tmp_path):
     project = Project(
         tmp_path, once=f"if attempt == 1: {BROKEN}", known=WRONG, slow="time.sleep(4)"
@@ -73,6 +74,7 @@ def test_watching_a_strict_run_without_xdist_or_the_cache(tmp_path):
     assert "TRACED GRAPH" in log.read_text()
 
 
+@pytest.mark.thorough
 def test_repeats_pair_their_seeds_and_are_not_rerun(tmp_path):
     project = Project(tmp_path, racy=WRONG_AT_FIRST, seeded="wrong = torch.initial_seed() == 8")
     result = project.run(*TRAINING, *OUTPUTS, "--e2e-repeat=4", "--e2e-seed=7", "--reruns=1")
@@ -98,6 +100,7 @@ def test_a_run_that_compared_nothing_is_red(tmp_path):
     result.stdout.no_fnmatch_line("*workers*")
 
 
+@pytest.mark.thorough
 def test_pdb_stops_where_the_tensors_are(tmp_path):
     project = Project(tmp_path, broken=BROKEN, wrong=WRONG)
     ratio = "(compiled['first.bias.grad'] / eager['first.bias.grad']).mean().item()"

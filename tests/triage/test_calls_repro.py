@@ -17,7 +17,14 @@ BACKENDS = "tests.triage.faults.backends"
             "silu", "inference", "", "keeps_weights", "output", marks=pytest.mark.thorough
         ),
         ("silu", "training", "", "clears_gradients", ".grad in call 3"),
-        ("silu", "inference", "", "reuses_its_output", "output in call 1, read again"),
+        pytest.param(
+            "silu",
+            "inference",
+            "",
+            "reuses_its_output",
+            "output in call 1, read again",
+            marks=pytest.mark.thorough,
+        ),
         pytest.param(
             "rated",
             "inference",

@@ -51,6 +51,7 @@ def test_the_repros_need_only_torch_and_say_what_else(layer_norm):
     assert FAULTS not in Path(layer_norm.kernel_repro).read_text()
 
 
+@pytest.mark.thorough
 def test_the_kernels_script_passes_once_the_kernel_is_mended(layer_norm, python, tmp_path):
     script = Path(layer_norm.kernel_repro)
     shutil.copy(script.with_suffix(".pt"), tmp_path)
@@ -83,6 +84,7 @@ def test_a_users_backend_is_bisected_down_to_one_layer_of_many(triage):
     assert f"The repro needs more than torch: {FAULTS}.backends." in found.notes
 
 
+@pytest.mark.thorough
 def test_an_error_in_the_backend_is_triaged_and_its_message_stays_text(triage):
     found = triage(case_of("blocks", backend=f"{FAULTS}.backends:refuses"))
     assert (found.direction, found.module) == ("forward", "layers.9.activation")

@@ -36,6 +36,7 @@ WRONG_KEYS = {
 }
 
 
+@pytest.mark.thorough
 def test_one_pytest_run_catches_all_six_and_survives_the_crash(bug, python, tmp_path):
     (source,) = {bug(name, mode).source for name, mode in WRONG_KEYS}
     ids = [f"compiler_bugs_float32_{mode}::{name}" for name, mode in WRONG_KEYS]
@@ -87,6 +88,7 @@ def test_the_layer_with_the_wrong_gradients_is_not_blamed(bug, triage):
     assert found.repro
 
 
+@pytest.mark.thorough
 def test_a_dynamo_bug_gets_a_repro_with_the_users_source(bug, triage, python):
     found = triage(bug("func_grad_custom_backward", "inference"))
     assert (found.stage, found.module) == ("dynamo", "force")

@@ -17,6 +17,7 @@ def test_a_fault_that_needs_no_variant_is_hunted_without_it(triage):
     assert "--e2e-variant" not in Path(found.bug_report).read_text()
 
 
+@pytest.mark.thorough
 def test_a_fault_at_the_second_shape_gets_its_module_and_a_repro(triage, python):
     backend = f"{BACKENDS}:bakes_in_the_batch"
     found = triage(case_of("centred", backend=backend, variant="dynamic"))
