@@ -37,6 +37,7 @@ def test_a_users_own_test(example, reader):
     assert "1 passed" in reader.types("pytest test_mine.py --e2e-backend=eager --e2e-device=cpu")
 
 
+@pytest.mark.thorough
 def test_model_files_and_a_suite_made_of_the_hook_and_the_builder(reader):
     [hook], [builder] = python_with("def pytest_e2e_suites"), python_with("def build(case)")
     reader.write("conftest.py", hook.text)

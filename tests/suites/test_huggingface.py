@@ -191,6 +191,7 @@ def test_a_typo_is_told_from_a_model_that_transformers_lacks():
         build(GONE)
 
 
+@pytest.mark.thorough
 def test_a_mixture_of_experts_gets_a_verdict_in_one_graph():
     attempt = check_case(case("openai/gpt-oss-20b", backend="aot_eager"), Supervision())
     assert attempt.status is Status.PASS, attempt.message
