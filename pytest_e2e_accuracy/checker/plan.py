@@ -151,7 +151,7 @@ class Plan:
             min_compiled=case.min_compiled,
             between_calls=workload.between_calls,
             python_state=PythonState(hook, workload.module, module) if hook else None,
-        ).with_notes(mixed.note_on_cast(built, module))
+        ).with_notes(*mixed.notes_on_cast(built, module))
 
     def instance(
         self,

@@ -122,6 +122,14 @@ def test_what_transformers_keeps_in_float32_stays_so(dtype, kept):
     assert [value.shape for value in seen[0] if value.dtype == torch.float32] == [(16, 40)] * kept
 
 
+def test_a_cast_that_flattens_says_so_though_some_weights_are_kept():
+    model = Mixed()
+    model._keep_in_fp32_modules = ["norm"]
+    flattened, kept = check(model, *mixed_inputs(), dtype="float16").notes[:2]
+    assert "were in float32 and bfloat16, and were cast" in flattened
+    assert "stay in float32" in kept
+
+
 def test_all_keeps_its_five_dtypes():
     assert len(parse_dtypes("all")) == 5
     assert parse_dtypes("all, As_Built") == [*parse_dtypes("all"), "as_built"]

@@ -22,6 +22,7 @@ from pytest_e2e_accuracy.checker.failures import failed_attempt
 from pytest_e2e_accuracy.checker.hardware import devices
 from pytest_e2e_accuracy.checker.hardware.allocator import Allocator
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
+from pytest_e2e_accuracy.checker.model.mixed import named_weights
 from pytest_e2e_accuracy.checker.plan import NotApplicableError, Plan
 from pytest_e2e_accuracy.checker.progress import Progress
 from pytest_e2e_accuracy.checker.randomness.torch_state import true_float32
@@ -47,8 +48,7 @@ class Order:
 
     @classmethod
     def of(cls, case: Case, plan: Plan, own_cards: bool = False) -> Order:
-        weights = (*plan.module.named_parameters(), *plan.module.named_buffers())
-        state = {name: tensor.detach() for name, tensor in weights}
+        state = {name: tensor.detach() for name, tensor in named_weights(plan.module)}
         return cls(
             case, replace(plan, module=nn.Module()), state, own_cards, torch.get_num_threads()
         )
@@ -58,7 +58,7 @@ class Order:
         module = Plan.of(build(case), case, self.plan.compilation, device).module
         for alter in self.plan.alterations:
             module = alter(module)
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        for name, tensor in named_weights(module):
             tensor.data = self.state[name]
         return replace(self.plan, module=module, device=device)
 

@@ -42,11 +42,12 @@ def kept_in_float32(module: nn.Module, dtype: torch.dtype | None) -> list[Tensor
     return list(kept.values())
 
 
-def note_on_cast(before: nn.Module, after: nn.Module) -> str:
-    old, new = weight_dtypes(before), weight_dtypes(after)
-    if len(new) > len(old):
-        return "Some weights stay in float32, as transformers keeps them."
-    if len(new) == len(old):
-        return ""
-    names = " and ".join(str(dtype).removeprefix("torch.") for dtype in old)
-    return f"The weights were in {names}, and were cast. The dtype as_built leaves them alone."
+def notes_on_cast(before: nn.Module, after: nn.Module) -> Iterator[str]:
+    pairs = zip(named_weights(before), named_weights(after), strict=True)
+    if all(old.dtype == new.dtype for (_, old), (_, new) in pairs):
+        return
+    if len(dtypes := weight_dtypes(before)) > 1:
+        names = " and ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        yield f"The weights were in {names}, and were cast. The dtype as_built leaves them alone."
+    if len(weight_dtypes(after)) > 1:
+        yield "Some weights stay in float32, as transformers keeps them."

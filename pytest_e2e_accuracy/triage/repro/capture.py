@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.copying import copy_inputs
+from pytest_e2e_accuracy.checker.model.mixed import named_weights
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors
 from pytest_e2e_accuracy.checker.model.weight_steps import factors_of
 from pytest_e2e_accuracy.checker.plan import Plan
@@ -63,7 +64,7 @@ class Capture:
     def _whole_calls(self) -> Iterator[dict[str, Any]]:
         """Up to the one that failed, and no fewer than could overwrite its results."""
         plan, step = self._plan, 0
-        weights = *plan.module.named_parameters(), *plan.module.named_buffers()
+        weights = list(named_weights(plan.module))
 
         def described(call: Call, **particulars: Any) -> dict[str, Any]:
             usual = {"factors": {}, "accumulates": False, "refusal": "", "overwritten": ""}
