@@ -66,7 +66,8 @@ def check(
 
     `model` is a module, a function, a bound method, one of these already compiled, or a
     `Workload`. It is copied, and never changed. `inputs` is a tuple, a dict or one tensor.
-    `dtype` and `mode` (`training` or `inference`) are by default the model's own.
+    `dtype` and `mode` (`training` or `inference`) are by default the model's own. A float32
+    model gets `tf32` if your matmul precision allows that and the device has it.
     `backend` is a name or a callable. `compile` has `torch.compile`'s other arguments.
     `variant` is a name, or several joined by `+`. `tolerance` multiplies every bound.
     `settings` are the pytest options `options`, `min_compiled`, `ranks`, `reference_device` and
@@ -103,7 +104,7 @@ def check(
         tolerance=tolerance,
         **settings,
     )
-    return CheckResult(*subject.check(case))
+    return CheckResult(*subject.check(case, follows_tf32=not dtype))
 
 
 def assert_accurate(model: Any, inputs: Any = None, **arguments: Any) -> CheckResult:

@@ -9,8 +9,10 @@ from pytest_e2e_accuracy.record import Record
 
 DTYPES = ("float32", "bfloat16", "float16", "amp_bf16", "amp_fp16")
 AS_BUILT = "as_built"
-KNOWN_DTYPES = (*DTYPES, AS_BUILT)
-"""With the one that `all` leaves out."""
+TF32 = "tf32"
+OTHER_DTYPES = (TF32, AS_BUILT)
+"""Those that `all` leaves out."""
+KNOWN_DTYPES = (*DTYPES, *OTHER_DTYPES)
 MODES = ("training", "inference")
 QUICK_SUITE = "huggingface_quick"
 SIZES = ("auto", "full", "shallow", "tiny")

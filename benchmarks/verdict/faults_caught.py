@@ -26,7 +26,7 @@ from pytest_e2e_accuracy.checker.model.call import Call
 from pytest_e2e_accuracy.checker.model.first_run import fitted_to_eager
 from pytest_e2e_accuracy.checker.model.instance import Observation
 from pytest_e2e_accuracy.checker.plan import Plan
-from pytest_e2e_accuracy.checker.randomness.torch_state import true_float32
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns, Remarks
 from pytest_e2e_accuracy.result import Status
 from pytest_e2e_accuracy.supervision import Supervision
@@ -44,7 +44,7 @@ MODELS = (
 
 def measure(case: Case, kinds: Sequence[Kind] = KINDS, inductor_sample: int = 0) -> list[Record]:
     workload, planter = sweep.workload_of(case), Planter()
-    with dynamo.fresh_compiler(), true_float32():
+    with dynamo.fresh_compiler(), float32_products(tf32=False):
         records = dict(_what_faults_do(case, workload, planter, kinds, inductor_sample))
     planter.fault = None
     status = sweep.checked(case, workload, planter.as_compiled).status

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from pytest_e2e_accuracy.attribution import runs_their_code
-from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.case import TF32, Case
 from pytest_e2e_accuracy.checker import pipeline
 from pytest_e2e_accuracy.checker.compile import backends
 from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
@@ -27,9 +27,9 @@ from pytest_e2e_accuracy.checker.failures import failed_attempt
 from pytest_e2e_accuracy.checker.hardware import allocator, devices, sizing
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.instance import seed_everything
-from pytest_e2e_accuracy.checker.plan import Plan, Transform
+from pytest_e2e_accuracy.checker.plan import NotApplicableError, Plan, Transform
 from pytest_e2e_accuracy.checker.progress import Inspection, Progress
-from pytest_e2e_accuracy.checker.randomness.torch_state import restored_generators, true_float32
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products, restored_generators
 from pytest_e2e_accuracy.result import Attempt, Status
 from pytest_e2e_accuracy.suites.workload import Footprint, Workload
 from pytest_e2e_accuracy.supervision import Supervision
@@ -88,7 +88,7 @@ def _check(case: Case, given: Given, progress: Progress) -> Attempt:
                 "build", lambda: Plan.of(build(case), case, compilation, sized.reference_device)
             )
             progress.start(plan := plan.with_notes(sized.note))
-        stack.enter_context(true_float32())
+        stack.enter_context(float32_products(plan.precision.tf32))
         with progress.phase("eager"):
             plan = progress.in_turn("eager", partial(pipeline.with_variants, plan, case.variant))
             progress.start(plan)
@@ -131,6 +131,8 @@ def _make_room(case: Case, given: Given, progress: Progress) -> tuple[Case, sizi
             configs.set_compile_threads(cores)
     with progress.phase("build"):
         devices.claim_card(device, None, supervision.card_memory)
+        if case.dtype == TF32:
+            _require_tf32(device)
         reference = devices.resolve_reference_device(case.reference_device, device)
         sized = sized if reference == assumed else size_for(reference)
     if sized.can_shrink:
@@ -138,6 +140,14 @@ def _make_room(case: Case, given: Given, progress: Progress) -> tuple[Case, sizi
     progress.size = sized.size
     progress.turns = Turns(supervision, allocator.allocator_of(device, supervision), sized.needs)
     return replace(case, size=sized.size), sized
+
+
+def _require_tf32(device: torch.device) -> None:
+    with float32_products(tf32=True):
+        if not devices.multiplies_in_tf32(device):
+            raise NotApplicableError(
+                f"tf32 does not apply: {device} does not multiply in TF32, even when allowed to"
+            )
 
 
 @runs_their_code

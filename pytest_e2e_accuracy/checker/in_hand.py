@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_e2e_accuracy.case import AS_BUILT, DTYPES, Case
+from pytest_e2e_accuracy.case import AS_BUILT, DTYPES, TF32, Case
 from pytest_e2e_accuracy.checker.attempt import Given, check_case
 from pytest_e2e_accuracy.checker.compile import backends
 from pytest_e2e_accuracy.checker.compile.arguments import compilation_of
@@ -79,8 +79,8 @@ class InHand:
     def mode(self) -> str:
         return "training" if self.workload.module.training else "inference"
 
-    def check(self, case: Case) -> tuple[Case, Attempt]:
-        """Also returns the case as it ran."""
+    def check(self, case: Case, follows_tf32: bool) -> tuple[Case, Attempt]:
+        """Also returns the case as it ran: in tf32, if it follows the user's switches there."""
         backends.import_modules(case.imports)  # It may bring the device.
         device = devices.resolve_device(case.device)
         compilation_of(self.backend, case.options, self.compile)
@@ -93,6 +93,9 @@ class InHand:
         given = Given(self.workload, self.backend, self.compile)
         # Under the caller's inference mode, training would have no gradients to check.
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            may_be_tf32 = follows_tf32 and case.dtype == "float32" and allows_tf32()
+            if may_be_tf32 and devices.multiplies_in_tf32(device):
+                case = replace(case, dtype=TF32)
             attempt = check_case(case, Supervision(), given)
         findings = tuple(replace(f, key=_OWNER.sub("", f.key)) for f in attempt.findings)
         return case, replace(attempt, findings=findings, notes=(*attempt.notes, *self._notes(case)))
@@ -101,7 +104,7 @@ class InHand:
         for name in _FOR_SUITES:
             if getattr(case, name):
                 yield f"{name} is for a suite's models, and changed nothing."
-        if allows_tf32():
+        if case.dtype != TF32 and allows_tf32():
             yield "Your float32 matmul precision was not followed: the check runs with 'highest'."
         _, *parts = self.workload.module.modules()
         if any(map(precompiled.arguments_of, parts)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from pytest_e2e_accuracy.case import AS_BUILT, DTYPES, MODES, Case
+from pytest_e2e_accuracy.case import DTYPES, MODES, OTHER_DTYPES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 from pytest_e2e_accuracy.variants import NO_VARIANT, VARIANTS, combined, conflict, missing_extra
 
@@ -49,7 +49,7 @@ def choose_several(
 
 
 def parse_dtypes(text: str) -> list[str]:
-    return choose_several("dtype", text, DTYPES, [AS_BUILT])
+    return choose_several("dtype", text, DTYPES, OTHER_DTYPES)
 
 
 def parse_modes(text: str) -> list[str]:

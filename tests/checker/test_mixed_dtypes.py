@@ -132,7 +132,7 @@ def test_a_cast_that_flattens_says_so_though_some_weights_are_kept():
 
 def test_all_keeps_its_five_dtypes():
     assert len(parse_dtypes("all")) == 5
-    assert parse_dtypes("all, As_Built") == [*parse_dtypes("all"), "as_built"]
+    assert parse_dtypes("all, As_Built, TF32") == [*parse_dtypes("all"), "as_built", "tf32"]
 
 
 def test_a_check_says_that_it_did_not_follow_the_matmul_precision():

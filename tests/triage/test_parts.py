@@ -146,6 +146,7 @@ def test_a_users_file_and_names_cannot_break_out_of_the_script():
         "cpu",
         True,
         None,
+        False,
         1.0,
         {"torch._inductor.config.cpp.cxx": odd},
         True,

@@ -25,7 +25,7 @@ from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.mixed import named_weights
 from pytest_e2e_accuracy.checker.plan import NotApplicableError, Plan
 from pytest_e2e_accuracy.checker.progress import Progress
-from pytest_e2e_accuracy.checker.randomness.torch_state import true_float32
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference.reduced import by_rank
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.suites.workload import Workload
@@ -105,7 +105,7 @@ def _work(
         device = _join(limits, rank, order)
         calls = order.plan.calls_by_rank[rank.number]
         plan = replace(order.rebuilt(build, device), calls=calls)
-        with true_float32():
+        with float32_products(plan.precision.tf32):
             rank.phase = "eager"
             _run_uncompiled(plan)
             rank.phase = "compiled"

@@ -23,7 +23,7 @@ from pytest_e2e_accuracy.checker.hardware.allocator import Allocator
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.progress import Progress
-from pytest_e2e_accuracy.checker.randomness.torch_state import true_float32
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.supervision import CONTEXT, Supervision
 from pytest_e2e_accuracy.torch_compat import inductor
@@ -62,7 +62,7 @@ def _work(
         torch.set_num_threads(order.threads)
         plan = order.rebuilt(build, devices.claim_card(order.plan.device, None, card_memory))
         process.phase = "compiled"
-        with true_float32(), inductor.cache_in(folder):
+        with float32_products(plan.precision.tf32), inductor.cache_in(folder):
             compiled = Compiler(plan.compilation, Supervision(), Turns()).run(plan)
         peak = 0 if plan.device == devices.CPU else Allocator(plan.device).peak() + CONTEXT
         return replace(compiled, plan=replace(compiled.plan, module=nn.Module())), peak

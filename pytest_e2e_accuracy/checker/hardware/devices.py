@@ -60,6 +60,19 @@ def has_float64(device: torch.device) -> bool:
         return False
 
 
+def multiplies_in_tf32(device: torch.device) -> bool:
+    """With torch's switches as they are. By arithmetic, since a driver can overrule them."""
+    kept, lost, size = 1 + 2.0**-10, 2.0**-13, 512  # Libraries keep small products in float32.
+    try:
+        left = torch.full((size, size), kept + lost, dtype=torch.float32).to(device)
+        right = torch.eye(size, dtype=torch.float32).to(device)
+        return float((left @ right).cpu()[0, 0]) == kept
+    except RuntimeError as error:
+        if is_trouble(error):
+            raise
+        return False
+
+
 def card_count(device: torch.device) -> int:
     if kind_of(device.type).counts_late:
         try:

@@ -20,6 +20,8 @@ class Precision:
     """If not, each tensor keeps its dtype, and those above are only the model's coarsest."""
     mixes: frozenset[torch.dtype] = frozenset()
     """The dtypes in which a mixed model was seen to round."""
+    tf32: bool = False
+    """Products and convolutions may cut their float32 operands to 10 bits of mantissa."""
 
     @property
     def cast(self) -> torch.dtype | None:
@@ -50,16 +52,18 @@ PRECISIONS = {
     "float16": Precision(torch.float16, torch.float16, 2.0**-11),
     "amp_bf16": Precision(torch.float32, torch.bfloat16, 2.0**-8),
     "amp_fp16": Precision(torch.float32, torch.float16, 2.0**-11),
+    "tf32": Precision(torch.float32, torch.float32, 2.0**-11, tf32=True),
     "as_built": Precision(torch.float32, torch.float32, 2.0**-19, casts=False),
 }
 ROUNDED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_HALVES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 FLOAT64 = Precision(torch.float64, torch.float64, 2.0**-48)
 
 
-def unit_of(dtype: torch.dtype) -> float:
+def unit_of(dtype: torch.dtype, tf32: bool = False) -> float:
     """Of one tensor, such as a kernel's."""
-    units = {precision.compute: precision.unit for precision in PRECISIONS.values()}
-    return units.get(dtype, units[torch.float32])
+    widest = PRECISIONS["tf32" if tf32 else "float32"]
+    return PRECISIONS[_HALVES[dtype]].unit if dtype in _HALVES else widest.unit
 
 
 def as_built(dtypes: Iterable[torch.dtype]) -> Precision:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.precision import Precision
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
+from pytest_e2e_accuracy.checker.reference import tf32
 from pytest_e2e_accuracy.torch_compat.operators import (
     CAST,
     SOFTMAX_BACKWARD,
@@ -19,6 +22,7 @@ from pytest_e2e_accuracy.torch_compat.operators import (
     computes,
     is_mutating,
     map_arguments,
+    operator_name,
     unfused_attention,
 )
 
@@ -32,7 +36,8 @@ _REACH_IN_EPS = 0.85
 @contextmanager
 def random_rounding(precision: Precision, seed: int) -> Iterator[None]:
     # A fused attention kernel rounds inside, where no noise could be added.
-    with unfused_attention(), _RandomRounding(precision, seed):
+    # The device's own TF32 would count a second time, on top of ours.
+    with unfused_attention(), float32_products(tf32=False), _RandomRounding(precision, seed):
         yield
 
 
@@ -52,6 +57,15 @@ class _RandomRounding(OperatorMode):
         self._wide = torch.float64 if torch.float32 in self._narrow else torch.float32
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
+        noise = partial(self._noise, narrow=tf32.SAME_MANTISSA)
+        self._operands = tf32.Operands(seed, noise) if precision.tf32 else None
+
+    @runs_their_code
+    def call_higher_order(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        args = self._operands.of(operator.__name__, args) if self._operands else args
+        return operator(*args, **kwargs)
 
     @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,6 +75,8 @@ class _RandomRounding(OperatorMode):
             return self._softmax_backward(*args)
         if _truncates(operator, args, kwargs) and self._rounding(args[0]) == torch.float32:
             return operator(self._snapped(args[0]), **kwargs)
+        if self._operands:
+            args = self._operands.of(operator_name(operator), args)
         if is_mutating(operator):
             precise = self._precisely(operator, args, kwargs)
             result = operator(*args, **kwargs)
@@ -83,7 +99,7 @@ class _RandomRounding(OperatorMode):
         That one error is shared by the whole row, and so does not average out. In deep layers,
         whose keys are all alike, it is most of the error of the query's and key's gradients.
         """
-        narrow = self._rounding(gradient)
+        narrow = tf32.SAME_MANTISSA if self._operands else self._rounding(gradient)
         gradient, weights = gradient.to(self._wide), weights.to(self._wide)
         row_sums = (gradient * weights).sum(dim, keepdim=True)
         exact = (gradient - row_sums.addcmul(row_sums, self._noise(row_sums, narrow))).mul_(weights)

@@ -24,6 +24,7 @@ from pytest_e2e_accuracy.checker.model.weight_steps import take_steps
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.replaying import replay
 from pytest_e2e_accuracy.checker.randomness.tape import ReplayError, Tape
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference.float64 import everything_in_float64
 from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
 
@@ -106,7 +107,8 @@ class ReferenceRuns:
                 weights = plan.weights.wide(plan.module, device, self._step) if lean else None
                 arithmetic = everything_in_float64(narrowed if narrows else None) if widen else None
                 instance = plan.instance(FLOAT64, device, weights, step=self._step)
-                observation = self._observe("reference", instance, arithmetic)
+                with float32_products(tf32=False):  # For what cannot be widened.
+                    observation = self._observe("reference", instance, arithmetic)
             except Exception as error:
                 if is_trouble(error):
                     raise

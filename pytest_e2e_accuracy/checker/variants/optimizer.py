@@ -42,8 +42,9 @@ def _plan_of_the_step(compiled: CompiledRun) -> Plan:
         Call(_gradients(observation, weights), training=False, seed=call.seed)
         for call, observation in zip(plan.calls, observations, strict=False)
     )
-    # Under autocast, the weights and so the optimizer are in float32.
-    precision = PRECISIONS["float32"] if plan.precision.autocast else plan.precision
+    # Under autocast and TF32, the weights and so the optimizer are in float32.
+    is_float32 = plan.precision.autocast or plan.precision.tf32
+    precision = PRECISIONS["float32"] if is_float32 else plan.precision
     # The step has graph breaks of its own, which `fullgraph` would refuse.
     compilation = replace(plan.compilation, arguments={}, edits=(), entry=_compiled_step)
     devices = plan.device, plan.reference_device

@@ -53,7 +53,7 @@ class Replay:
 
     def __init__(self, graph: fx.GraphModule, plan: Plan) -> None:
         self._graph, self._reference_device = graph, plan.reference_device
-        self._tolerance = plan.tolerance
+        self._tolerance, self._tf32 = plan.tolerance, plan.precision.tf32
         # None where a value cannot be known, as after a random draw.
         self._values: dict[fx.Node, list[Any] | None] = {}
         self._inputs: dict[fx.Node, Any] = {}
@@ -128,7 +128,7 @@ class Replay:
             return
         if values and self._value(observed.content.after) and not observed.trusted:
             reference, *samples = (value.reshape(seen.shape) for value in values)
-            criterion = Criterion(unit_of(seen.dtype), self._tolerance)
+            criterion = Criterion(unit_of(seen.dtype, self._tf32), self._tolerance)
             finding = limits.finding_of(seen, reference, samples, criterion)
             observed.excess = None if finding.verdict is Verdict.UNCHECKED else finding.ratio
             if finding.verdict is Verdict.FAIL:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.attribution import runs_their_code
-from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.case import TF32, Case
 from pytest_e2e_accuracy.checker.attempt import Given, check_case
 from pytest_e2e_accuracy.checker.hardware import devices, environment
 from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS, unit_of
 from pytest_e2e_accuracy.checker.model.tensors import unchanged
 from pytest_e2e_accuracy.checker.plan import NotApplicableError, Plan
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
 from pytest_e2e_accuracy.checker.verdict import limits
 from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
@@ -65,7 +66,7 @@ def audit_operators(
         instance = plan.instance(device=device)
         audit = _Audit(the_case, Places(instance.module), journal, may_die)
         try:
-            with audit:
+            with float32_products(the_case.dtype == TF32), audit:
                 for call in plan.calls:
                     instance.run(call)
         finally:
@@ -75,6 +76,7 @@ def audit_operators(
     # The plan is made on the CPU, since the device may not get through a first run.
     variant = combined(set(parts(the_case.variant)) - {"eager_device"})
     on_host = replace(the_case, device="cpu", reference_device="cpu", variant=variant)
+    on_host = replace(on_host, dtype="float32") if the_case.dtype == TF32 else on_host
     return check_case(on_host, Supervision(), Given(transform=run)).to_json()
 
 
@@ -83,7 +85,7 @@ class _Audit(operators.OperatorMode):
         super().__init__()
         self.unjudged: set[str] = set()
         self._case, self._places, self._journal, self._may_die = case, places, journal, may_die
-        self._device = torch.device(case.device).type
+        self._device, self._tf32 = torch.device(case.device).type, case.dtype == TF32
         self._excesses: dict[str, float] = {}
         self._scripts = 0
 
@@ -131,11 +133,11 @@ class _Audit(operators.OperatorMode):
             is_alike = (value.shape, value.dtype) == (eager[number].shape, eager[number].dtype)
             if 0 < number < outputs and not (is_alike and value.is_floating_point()):
                 continue
-            criterion = Criterion(unit_of(value.dtype), self._case.tolerance)
+            criterion = Criterion(unit_of(value.dtype, self._tf32), self._case.tolerance)
             reference, samples = exact[number], [eager[number]]
             if limits.finding_of(value, reference, samples, criterion).verdict is not Verdict.FAIL:
                 continue
-            samples += [run[number] for run in _rounded(operator, saved, value.dtype) if run]
+            samples += [run[number] for run in _rounded(operator, saved, value, self._tf32) if run]
             finding = limits.finding_of(value, reference, samples, criterion)
             expected = limits.limits_of(reference, samples, criterion)
             is_worse = finding.ratio > self._excesses.get(str(operator), 0)
@@ -150,7 +152,7 @@ class _Audit(operators.OperatorMode):
     ) -> Suspect:
         self._scripts += 1
         path = self._journal.folder / (folder or str(self._scripts)) / script.NAME
-        script.write_for_operator(path, str(operator), self._device, saved, expected)
+        script.write_for_operator(path, str(operator), self._device, self._tf32, saved, expected)
         return Suspect(str(operator), *self._places.now(), str(path))
 
 
@@ -174,8 +176,9 @@ def _on_the_cpu(operator: Any, saved: Any, widens: bool = False) -> list[Tensor]
         return []
 
 
-def _rounded(operator: Any, saved: Any, dtype: torch.dtype) -> list[list[Tensor]]:
-    precision, runs = PRECISIONS.get(str(dtype).removeprefix("torch.")), []
+def _rounded(operator: Any, saved: Any, result: Tensor, tf32: bool) -> list[list[Tensor]]:
+    name = str(result.dtype).removeprefix("torch.")
+    precision, runs = PRECISIONS.get(TF32 if tf32 and name == "float32" else name), []
     for seed in range(_SAMPLES) if precision else ():
         assert precision
         with random_rounding(precision, seed):

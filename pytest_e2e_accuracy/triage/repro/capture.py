@@ -47,6 +47,7 @@ class Capture:
                 ],
                 "input_gradients": calls[0].input_gradients,
                 "autocast": precision.autocast and str(precision.autocast),
+                "tf32": precision.tf32,
                 "scale": calls[0].gradient_scale,
                 "draws": bool(plan.random_operators),
                 "between_calls": plan.between_calls is not None,

@@ -30,6 +30,7 @@ class Conditions:
     device: str
     training: bool
     autocast: str | None
+    tf32: bool
     scale: float
     settings: dict[str, Any]
     guarded: bool
@@ -96,12 +97,12 @@ def write_for_kernel(folder: Path, launch: Launch, wrong: BufferValue | None = N
 
 
 def write_for_operator(
-    path: Path, operator: str, device: str, arguments: Any, expected: Mapping[int, Any]
+    path: Path, operator: str, device: str, tf32: bool, arguments: Any, expected: Mapping[int, Any]
 ) -> None:
     path.parent.mkdir(exist_ok=True)
     torch.save({"arguments": arguments, "expected": dict(expected)}, path.with_suffix(".pt"))
     helpers = _source_of(excess, call_saved)
-    text = scripts.render("operator_repro", operator=operator, device=device, helpers=helpers)
+    text = scripts.render("operator_repro", operator=operator, device=device, tf32=tf32, helpers=helpers)
     path.write_text(text, encoding="utf-8")
 
 

@@ -202,6 +202,7 @@ class ReproSearch:
             model["device"],
             model["training"],
             model["autocast"],
+            model["tf32"],
             model["scale"],
             settings,
             guarded=self.fault is not None and self.fault.symptom == "overran",
