@@ -69,6 +69,8 @@ class Variant:
     """Those that fail under it by themselves, so that triage learns nothing from them."""
     extra: str = ""
     """The library that it needs."""
+    is_in_source: bool = True
+    """If not, the model's source lacks the layers that it brings, and cannot be a repro."""
 
 
 def _on_ranks(transform: str, extends: str = "", mode: str = "training") -> Variant:
@@ -93,8 +95,12 @@ VARIANTS = {
     "dynamic": Variant("dynamic:dynamic", activations=1.25),
     # Weights, gradients, two moments and a temporary, where a plain case has the first two.
     "optimizer": Variant("optimizer:optimizer", "training", triage="stage", weights=2.5),
-    "lora": Variant("lora:lora", acts_on="model", activations=1.5, extra="peft"),
-    "flex_attention": Variant("flex_attention:flex_attention", "", (_flexible,), acts_on="model"),
+    "lora": Variant(
+        "lora:lora", acts_on="model", activations=1.5, extra="peft", is_in_source=False
+    ),
+    "flex_attention": Variant(
+        "flex_attention:flex_attention", "", (_flexible,), acts_on="model", is_in_source=False
+    ),
     "int8_weight_only": _quantised("int8_weight_only"),
     "int8_dynamic": _quantised("int8_dynamic"),
     "int4_weight_only": _quantised("int4_weight_only"),

@@ -28,6 +28,7 @@ from pytest_e2e_accuracy.triage.symptoms import label
 from pytest_e2e_accuracy.variants import parts, reach, simpler
 
 _NO_COMPILER = "The compiler is not involved: the model fails in eager mode."
+_OBSTACLES_TOLD = 2
 _LIMIT_OF_REACH = {
     "module": "looks for no kernel",
     "repro": "looks for no kernel or module",
@@ -227,7 +228,8 @@ class _Hunt:
                     self._note(f"The repro's lines are all in {candidate.module}.")
                 return
         unsaved = (f"Could not save {what}" for what in self.survey.journal.all("unsaved"))
-        self._note("Neither a graph nor the model's source failed by itself.", *unsaved)
+        obstacles = search.obstacles[-_OBSTACLES_TOLD:]
+        self._note("Repro not found: no script failed as the case does.", *obstacles, *unsaved)
 
     def _confirm_kernel(self) -> None:
         fault = self.kernels.first

@@ -7,6 +7,16 @@ import pytest
 from tests.triage.cases import case_of
 
 BACKENDS = "tests.triage.faults.backends"
+QUANTISED = """
+import torch
+from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+def build():
+    model = nn.Sequential(nn.Linear(8, 8), nn.SiLU())
+    quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False))
+    return model, (torch.randn(3, 8),)
+"""
 
 
 def test_a_fault_that_needs_no_variant_is_hunted_without_it(triage):
@@ -65,3 +75,13 @@ def test_a_backends_own_options_stay_with_it_and_reach_the_repro(triage):
     script = Path(found.repro).read_text()
     assert "options={'precision': 'low'}" in script
     assert "torch._dynamo.config.specialize_float = True" in script
+
+
+@pytest.mark.thorough
+def test_a_model_that_its_own_file_quantises_gets_a_repro(triage, python, tmp_path):
+    pytest.importorskip("torchao")
+    (tmp_path / "int8.py").write_text(QUANTISED)
+    found = triage(case_of("int8", source=tmp_path, backend=f"{BACKENDS}:keeps_weights"))
+    assert "def build" not in Path(found.repro).read_text()
+    assert any("needs more than torch" in note and "torchao" in note for note in found.notes)
+    assert python(found.repro).stderr.splitlines()[-1].startswith("Wrong: output")

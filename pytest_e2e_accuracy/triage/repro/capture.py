@@ -36,6 +36,7 @@ class Capture:
     def _add_model(self) -> None:
         plan, precision = self._plan, self._plan.precision
         calls = plan.calls[: self._calls]
+        kinds = {type(weight) for _, weight in named_weights(plan.module)}
         self._journal.add(
             "model",
             {
@@ -49,6 +50,13 @@ class Capture:
                 "autocast": precision.autocast and str(precision.autocast),
                 "tf32": precision.tf32,
                 "scale": calls[0].gradient_scale,
+                "libraries": sorted(
+                    {
+                        k.__module__.partition(".")[0]
+                        for k in kinds
+                        if operators.is_foreign_subclass(k)
+                    }
+                ),
                 "draws": bool(plan.random_operators),
                 "between_calls": plan.between_calls is not None,
                 "python_state": plan.python_state is not None,

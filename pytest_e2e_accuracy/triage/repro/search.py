@@ -5,7 +5,7 @@ from __future__ import annotations
 import tokenize
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from pytest_e2e_accuracy.triage.repro import script, trying
 from pytest_e2e_accuracy.triage.repro.listing import Listing
 from pytest_e2e_accuracy.triage.stages import Stage
 from pytest_e2e_accuracy.triage.symptoms import signature
-from pytest_e2e_accuracy.variants import parts
+from pytest_e2e_accuracy.variants import parts, rows
 
 _SHARE_FOR_SHRINKING = 0.3
 _MOST_CUTS = 12
@@ -50,15 +50,26 @@ class ReproSearch:
     module: str | None
     fault: Fault | None
     """Of a kernel, where one was found."""
+    obstacles: list[str] = field(default_factory=list)
+    """Why some scripts showed nothing either way."""
 
     @property
     def user_modules(self) -> list[str]:
-        return [*self.lab.case.imports, *self._backend_module]
+        return [*self.lab.case.imports, *self._needed_modules]
 
     @property
-    def _backend_module(self) -> list[str]:
+    def _needed_modules(self) -> list[str]:
+        """The backend's, and those without which quantised weights cannot be loaded."""
         module, is_callable, _ = self.stage.backend.partition(":")
-        return [module] if is_callable else []
+        return [*self._libraries, *([module] if is_callable else [])]
+
+    @property
+    def _libraries(self) -> list[str]:
+        return list(self.survey.last("model", {}).get("libraries", ()))
+
+    def _job_arguments(self, path: Path) -> dict[str, Any]:
+        case = replace(self.lab.case, imports=(*self.lab.case.imports, *self._libraries))
+        return {"case": case.to_json(), "memory": self.lab.memory, "path": str(path)}
 
     def candidates(self) -> Iterator[Candidate]:
         """Best first. A graph that Dynamo captured wrongly cannot show Dynamo's fault."""
@@ -68,6 +79,10 @@ class ReproSearch:
             graphs = self.survey.all("graph")
             for graph in sorted(graphs, key=lambda g: (not self._own_lines(g), g["draws"])):
                 yield from self._from_graph(graph)
+        variant = self.lab.case.variant
+        if not all(row.is_in_source for row in rows(variant)):
+            self.obstacles.append(f"The model's source was not tried: it is without {variant}.")
+            return
         if is_about_values and (candidate := self._from_model()):
             yield candidate
         yield from self._from_calls()
@@ -144,7 +159,7 @@ class ReproSearch:
         module = common_ancestor(
             stack[-1] if stack else "" for stack in listing.modules[start:stop]
         )
-        return Candidate(path, script.with_imports(bare, self._backend_module), function, module)
+        return Candidate(path, script.with_imports(bare, self._needed_modules), function, module)
 
     def _from_model(self) -> Candidate | None:
         model, (source, folders) = self.survey.last("model"), self._model_source()
@@ -152,7 +167,7 @@ class ReproSearch:
         text = script.with_imports(bare, self.user_modules, folders)
         arguments = {"inputs": str(self.survey.folder / "model-inputs.pt")}
         path = self._try(trying.try_model, text, arguments, "the model's source")
-        return Candidate(path, script.with_imports(bare, self._backend_module)) if path else None
+        return Candidate(path, script.with_imports(bare, self._needed_modules)) if path else None
 
     def _from_calls(self) -> Iterator[Candidate]:
         """For what one call's numbers cannot show: memory, state, refusals and stale weights."""
@@ -171,12 +186,12 @@ class ReproSearch:
             conditions, path = self._model_conditions(), lab.new_folder() / script.NAME
             bare = script.for_calls(source, lab.case, model, conditions, tolerances, twice)
             path.write_text(script.with_imports(bare, self.user_modules, folders), encoding="utf-8")
-            common = {"case": lab.case.to_json(), "memory": lab.memory, "path": str(path)}
+            common = self._job_arguments(path)
             calls = str(self.survey.folder / "model-calls.pt")
             if lab.job(
                 trying.save_calls, {**common, "calls": calls, "refusals": refusals}
             ).returned:
-                yield Candidate(path, script.with_imports(bare, self._backend_module))
+                yield Candidate(path, script.with_imports(bare, self._needed_modules))
 
     def _model_source(self) -> tuple[str, list[str]]:
         """With the folders that it may import from. Both are empty for a shipped suite."""
@@ -217,7 +232,7 @@ class ReproSearch:
         lab = self.lab
         path = lab.new_folder() / script.NAME
         path.write_text(text, encoding="utf-8")
-        common = {"case": lab.case.to_json(), "memory": lab.memory, "path": str(path)}
+        common = self._job_arguments(path)
         for _ in range(lab.runs_for_a_cure):
             ending = lab.job(job, {**common, **arguments})
             if lab.failure.status is Status.FAIL_TO_RUN:
@@ -229,5 +244,8 @@ class ReproSearch:
             print(f"[{lab.elapsed:4.0f} s] {label}: {outcome[:300]}")
             if fails:
                 return path
+        if not ending.returned:
+            error = ending.cause.partition("\n")[0][:200]
+            self.obstacles.append(f"The script of {label} stopped in another way: {error}")
         path.with_suffix(".pt").unlink(missing_ok=True)
         return None
