@@ -137,6 +137,14 @@ def test_triton_kernels_and_their_calls_are_read():
     assert code.workspaces == {"buf2": "workspace_0"}
 
 
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_repro_allows_tf32_as_the_case_did(tf32):
+    conditions = script.Conditions("inductor", "cuda:0", False, None, tf32, 1.0, {}, False, {})
+    lines = script.for_graph("def forward(): pass", [], [], conditions).splitlines()
+    assert f"torch.backends.cudnn.allow_tf32 = {tf32}" in lines
+    assert ('torch.set_float32_matmul_precision("high")' in lines) == tf32
+
+
 def test_a_users_file_and_names_cannot_break_out_of_the_script():
     source = '"""Doc."""\nfrom __future__ import annotations\ndef build(): "{x}"\n'
     source += 'if __name__ == "__main__":\n    launch()\n'

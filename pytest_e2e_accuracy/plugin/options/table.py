@@ -44,7 +44,8 @@ class Settings:
     dtypes: str = _row(
         "",
         "LIST",
-        "float32 (default), bfloat16, float16, amp_bf16, amp_fp16, all, tf32 or as_built; also --dtype",
+        "float32 (default), bfloat16, float16, amp_bf16, amp_fp16, all of these, tf32 or as_built; "
+        "also --dtype",
         name="dtype",
     )
     modes: str = _row("", "LIST", "training, inference or both (default)", name="mode")

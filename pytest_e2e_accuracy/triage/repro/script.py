@@ -102,7 +102,9 @@ def write_for_operator(
     path.parent.mkdir(exist_ok=True)
     torch.save({"arguments": arguments, "expected": dict(expected)}, path.with_suffix(".pt"))
     helpers = _source_of(excess, call_saved)
-    text = scripts.render("operator_repro", operator=operator, device=device, tf32=tf32, helpers=helpers)
+    text = scripts.render(
+        "operator_repro", operator=operator, device=device, tf32=tf32, helpers=helpers
+    )
     path.write_text(text, encoding="utf-8")
 
 
