@@ -74,6 +74,8 @@ class Case(Record):
     """Processes in a distributed variant."""
     min_compiled: float = 0.5
     """The share of the arithmetic that must run in compiled graphs."""
+    end_to_end_only: bool = False
+    """Leave out the checks of the graphs and of the kernels."""
 
     @property
     def starts_shallow(self) -> bool:
@@ -112,6 +114,7 @@ class Case(Record):
             if getattr(self, name) != getattr(default, name)
         ]
         words += ["--e2e-pretrained"] * self.pretrained
+        words += ["--e2e-end-to-end-only"] * self.end_to_end_only
         words += [f"--e2e-import={module}" for module in self.imports]
         words += [f"--e2e-option={option}" for option in self.options]
         return shlex.join([*words, target])

@@ -76,11 +76,51 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where the check of the graphs, or that of the kernels, found a fault."""
+
+    part: str
+    """`graph` or `kernel`."""
+    direction: str
+    """`forward` or `backward`."""
+    module: str = ""
+    """The submodule's dotted path. Empty for the model itself, and where it is not known."""
+    operators: tuple[str, ...] = ()
+    kernel: str = ""
+    """A generated kernel's name, or a library's function."""
+    error: float | None = None
+    """Relative to float64. None for a NaN or an infinity."""
+    allowed: float | None = None
+
+
+@dataclass(frozen=True)
+class Proof:
+    """How far the checks of the graphs and of the kernels got, and how sharp they were."""
+
+    graph_resolution: float | None = None
+    """The smallest relative error that would have failed the median key. None if not judged."""
+    kernel_resolution: float | None = None
+    """The same, for the median result of a kernel."""
+    kernel_calls: int = 0
+    """Of generated kernels and of libraries, in one call of the model."""
+    kernels_judged: int = 0
+    """Those of the calls whose kernel was judged, there or in a call just like it."""
+    places: tuple[Place, ...] = ()
+    """The faults, in the order in which they ran."""
+    gap: str = ""
+    """Why graphs and kernels are not both proved, if no fault is the reason."""
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.gap or self.places)
+
+
+@dataclass(frozen=True)
 class Stage:
     """A turn on the card, or the time between two. Sizes are in bytes."""
 
     name: str
-    """`off_card`, or in this order `build`, `eager`, `compiled`, `replay`, `reference`,
+    """`off_card`, or in this order `build`, `eager`, `compiled`, `replay`, `proof`, `reference`,
     `comparison` and `second_look`."""
     seconds: float = 0.0
     waiting: float = 0.0
@@ -132,6 +172,8 @@ class Attempt(Record):
     """The folder with this attempt's evidence."""
     code: dict[str, str] = field(default_factory=dict)
     """By module, a digest of the code that ran. The case's process sends each one's file."""
+    proof: Proof | None = None
+    """None where no comparison was made, and in results from before there were such checks."""
 
     @property
     def is_our_error(self) -> bool:
@@ -147,6 +189,11 @@ class Attempt(Record):
     @property
     def failing_keys(self) -> list[str]:
         return [finding.key for finding in self.failures]
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        """With one of these, `fail_accuracy` needs no failing key."""
+        return self.proof.places if self.proof else ()
 
     @property
     def unchecked_keys(self) -> list[str]:
