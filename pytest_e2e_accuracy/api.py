@@ -60,6 +60,7 @@ def check(
     compile: Mapping[str, Any] | None = None,
     seed: int = 0,
     tolerance: float = 1.0,
+    end_to_end_only: bool = False,
     **settings: Any,
 ) -> CheckResult:
     """Run `model` compiled, eagerly and in float64, and judge each output and gradient.
@@ -70,6 +71,7 @@ def check(
     model gets `tf32` if your matmul precision allows that and the device has it.
     `backend` is a name or a callable. `compile` has `torch.compile`'s other arguments.
     `variant` is a name, or several joined by `+`. `tolerance` multiplies every bound.
+    `end_to_end_only` leaves out the checks of the graphs and of the kernels.
     `settings` are the pytest options `options`, `min_compiled`, `ranks`, `reference_device` and
     `imports`.
 
@@ -90,6 +92,8 @@ def check(
         raise InputError(f"min_compiled must be a share from 0 to 1, not {share!r}")
     if not isinstance(seed, int):
         raise InputError(f"the seed must be a whole number, not {seed!r}")
+    if not isinstance(end_to_end_only, bool):
+        raise InputError(f"end_to_end_only must be True or False, not {end_to_end_only!r}")
     for name in {"options", "imports"} & settings.keys():
         settings[name] = (*([given] if isinstance(given := settings[name], str) else given),)
     case = Case(
@@ -102,6 +106,7 @@ def check(
         variant=variant,
         seed=seed,
         tolerance=tolerance,
+        end_to_end_only=end_to_end_only,
         **settings,
     )
     return CheckResult(*subject.check(case, follows_tf32=not dtype))

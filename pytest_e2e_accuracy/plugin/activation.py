@@ -38,6 +38,7 @@ _OF_USE_WITHOUT_A_SUITE = (
     "seed",
     "tolerance",
     "min_compiled",
+    "end_to_end_only",
     "json",
     "html",
     "meta",

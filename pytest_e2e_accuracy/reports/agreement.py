@@ -11,7 +11,7 @@ from pytest_e2e_accuracy.reports import phrases
 from pytest_e2e_accuracy.result import Result, RunResults, Status
 
 _CASE_SETTINGS = (
-    *("tolerance", "min_compiled", "backend", "attention"),
+    *("tolerance", "min_compiled", "end_to_end_only", "backend", "attention"),
     *("batch_size", "pretrained", "ranks"),
 )
 

@@ -102,6 +102,7 @@ def _comparable(result: Result) -> dict[str, str]:
     case = result.case
     return phrases.settings_of(result) | {
         "device": case.device.partition(":")[0],
+        "checks": phrases.checks(case),
         "attention": case.attention,
         "options": " ".join(sorted(case.options)),
         "batch size": str(case.batch_size or ""),

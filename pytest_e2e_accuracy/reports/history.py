@@ -29,6 +29,7 @@ class _Series(NamedTuple):
     size: str
     backend: str
     tolerance: str
+    checks: str
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,10 @@ class _Record:
 def history(folder: Path) -> list[Section]:
     series, remarks = _read(folder)
     varying = [name for name in _Series._fields[1:] if len({getattr(s, name) for s in series}) > 1]
-    if series and len(varying) < len(_Series._fields) - 1:
-        shared = next(iter(series))._asdict()
-        remarks.append(
-            ", ".join(f"{n} {shared[n]}" for n in _Series._fields[1:] if n not in varying)
-        )
+    settings = next(iter(series))._asdict().items() if series else ()
+    usual = ("checks", phrases.ALL_CHECKS)
+    if shared := [pair for pair in settings if pair[0] not in ("case_id", *varying) and pair != usual]:
+        remarks.append(", ".join(map(" ".join, shared)))
     named = {
         ", ".join([key.case_id, *(f"{name} {getattr(key, name)}" for name in varying)]): records
         for key, records in sorted(series.items())
@@ -93,7 +93,7 @@ def _read(folder: Path) -> tuple[dict[_Series, list[_Record]], list[str]]:
                 copies += 1
             elif result.status is not Status.SKIPPED:
                 seen.add(fingerprint)
-                settings = phrases.settings_of(result)
+                settings = phrases.settings_of(result) | {"checks": phrases.checks(result.case)}
                 key = _Series(result.case.id, *(settings[name] for name in _Series._fields[1:]))
                 attempts = tuple((attempt.seed, attempt.status) for attempt in result.attempts)
                 environment = run.environment_of(result.case.id)

@@ -26,8 +26,10 @@ Cells = dict[str, str]
 COLUMNS = (
     *("dev", "name", "batch_size", "accuracy", "calls_captured", "unique_graphs", "graph_breaks"),
     *("size", "tolerance", "backend", "seed", "variant", "status", "outcome", "worst_key"),
-    *("fallbacks_to_eager", "selection"),
+    *("fallbacks_to_eager", "selection", "checks", "place"),
 )
+# With and without the columns that came later, since runs of two versions may share a folder.
+_OUR_HEADERS = (",".join(COLUMNS), ",".join(COLUMNS[: COLUMNS.index("checks")]))
 _NEAREST_STATUS = {
     Status.CRASH: "fail_to_run",
     Status.NOT_COMPILED: "fail_to_run",
@@ -69,6 +71,7 @@ def cells_of(result: Result) -> Cells:
         "unique_graphs": str(attempt.compilation.get("graphs", 0)),
         **{name: str(attempt.compilation.get(name, 0)) for name in counts},
         **{name: settings[name] for name in ("size", "tolerance", "backend", "seed")},
+        "checks": settings.get("checks", ""),
         "variant": case.variant,
         "status": result.status.value,
         "outcome": result.outcome.value,
@@ -82,7 +85,7 @@ def read_cells(path: Path) -> list[Cells]:
     lines = text.strip().split("\n")
     if len(lines) == 1 and not {*re.split(r"\W", text.casefold())} & cells.STATUS_WORDS:
         return []
-    rows = list(csv.DictReader(lines)) if lines[0] == ",".join(COLUMNS) else []
+    rows = list(csv.DictReader(lines)) if lines[0] in _OUR_HEADERS else []
     # Only what others have saved goes through the lenient reader, which tidies names.
     if len(rows) != len(lines) - 1 or not rows or not all(map(_is_as_written, rows)):
         rows = []
@@ -164,6 +167,7 @@ def _result(values: Cells) -> Result:
         backend=backend,
         seed=_seed(values.get("seed", "0")),
         tolerance=cells.real_number("tolerance", values.get("tolerance", "1")),
+        end_to_end_only=values.get("checks", "").casefold() == phrases.END_TO_END_ONLY,
     )
     # Our own column counts only where it fits the status, which someone may have edited.
     usual, *others = _OUTCOMES.get(status, (Outcome.FAILED, Outcome.EXPECTED_FAILURE))

@@ -25,6 +25,7 @@ from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts, processe
 
 _CATEGORY = re.compile(rf"(.*)_({'|'.join(KNOWN_DTYPES)})_({'|'.join(MODES)})(?:_(.+))?")
 _OPTIMIZER_KINDS = {"update", "optimizer_state"}
+ALL_CHECKS, END_TO_END_ONLY = "all", "end-to-end only"
 
 
 def count(number: int, noun: str) -> str:
@@ -88,7 +89,13 @@ def size_of(result: Result) -> str:
     return result.decisive.size or result.case.size
 
 
+def checks(case: Case) -> str:
+    """Those that were asked for."""
+    return END_TO_END_ONLY if case.end_to_end_only else ALL_CHECKS
+
+
 def settings_of(result: Result) -> dict[str, str]:
+    """`checks` is there only if some are off: `all` would promise what a backend may lack."""
     case = result.case
     return {
         "size": size_of(result),
@@ -97,13 +104,15 @@ def settings_of(result: Result) -> dict[str, str]:
         "backend": backend_of(case),
         # Repeats count up from the run's seed, and the case holds the one that failed.
         "seed": str(result.attempts[0].seed if result.repeated else case.seed),
+        **({"checks": checks(case)} if case.end_to_end_only else {}),
     }
 
 
 def settings_line(results: Iterable[Result]) -> str:
     """The values of each setting that bears on a verdict."""
     rows = [settings_of(result) for result in results if result.status is not Status.SKIPPED]
-    values = {name: sorted({row[name] for row in rows}) for name in (rows[0] if rows else ())}
+    names = max(rows, key=len, default={})
+    values = {name: sorted({row.get(name, ALL_CHECKS) for row in rows}) for name in names}
     return ", ".join(f"{name} {' and '.join(found)}" for name, found in values.items())
 
 

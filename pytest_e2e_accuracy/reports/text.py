@@ -90,6 +90,8 @@ def _wrapped(keys: list[str]) -> list[str]:
 def _set_up(case: Case, attempt: Attempt) -> str:
     parts = [f"Size {attempt.size or case.size}", f"tolerance {case.tolerance:g}"]
     parts += [f"backend {backend_of(case)}", f"seed {attempt.seed}"]
+    if case.end_to_end_only:
+        parts.append(phrases.END_TO_END_ONLY)
     if ranks := phrases.rank_count(case):
         parts.append(f"{ranks} ranks")
     if attempt.dropout:

@@ -105,7 +105,8 @@ def test_the_reproduce_command_gives_back_the_very_case(collect, project):
             "--e2e-size=shallow "
             "--e2e-backend=a.b:c --e2e-import=x --e2e-import=y '--e2e-option=k=a b' --e2e-seed=4 "
             "--e2e-attention=eager --e2e-tolerance=2.5 --e2e-batch-size=3 --e2e-pretrained "
-            "--e2e-torchbench=checkout --e2e-variant=dynamic --e2e-ranks=3 --e2e-min-compiled=80%"
+            "--e2e-torchbench=checkout --e2e-variant=dynamic --e2e-ranks=3 --e2e-min-compiled=80% "
+            "--e2e-end-to-end-only"
         )
     )
     unset = [f.name for f in fields(Case) if getattr(item.case, f.name) == f.default]

@@ -77,6 +77,7 @@ def test_each_machines_environment_stays_visible(command):
         {"tolerance": 1e9},
         {"backend": "eager"},
         {"min_compiled": 0.0},
+        {"end_to_end_only": True},
         {"device": "cpu"},
         {"seed": 1},
         {"options": ("a=1",)},

@@ -24,6 +24,7 @@ from pytest_e2e_accuracy.plugin.options.usage import usage_errors
 from pytest_e2e_accuracy.plugin.worker import artifacts
 from pytest_e2e_accuracy.plugin.worker.case_runner import attach, wants_debug_output
 from pytest_e2e_accuracy.plugin.worker.collection import Collection
+from pytest_e2e_accuracy.reports.phrases import END_TO_END_ONLY
 from pytest_e2e_accuracy.reports.speed import core_use
 from pytest_e2e_accuracy.reports.text import summary
 from pytest_e2e_accuracy.result import Result
@@ -123,6 +124,8 @@ class Controller:
         if self.config.get_verbosity() >= 0:
             torch = f"torch {probe.versions.get('torch', '?')}"
             settings = f"backend {self.spec.template.backend}, {torch}"
+            if self.spec.template.end_to_end_only:
+                settings += f", {END_TO_END_ONLY}"
             self._say_once(
                 f"e2e-accuracy: {self.spec.template.suite} on {probe.device}, {settings}"
             )

@@ -74,6 +74,7 @@ class Settings:
     min_compiled: float = _row(
         0.5, "SHARE", "of the arithmetic, from 0 to 1 (default 0.5)", values.share
     )
+    end_to_end_only: bool = _row(False, "", "leave out the checks of the graphs and the kernels")
 
     rules: tuple[str, ...] = _row((), "FILE", "rules that mark cases flaky, failing or skipped")
     no_default_rules: bool = _row(False, "", "drop the suite's own rules")
