@@ -11,7 +11,7 @@ from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError, did_you_mean
 from pytest_e2e_accuracy.reports.notebook import as_html
 from pytest_e2e_accuracy.reports.text import describe_attempt
-from pytest_e2e_accuracy.result import Attempt, Finding, Status
+from pytest_e2e_accuracy.result import Attempt, Finding, Place, Status
 from pytest_e2e_accuracy.selection.matrix import choose, parse_variant
 from pytest_e2e_accuracy.variants import conflict, missing_extra
 
@@ -30,8 +30,13 @@ class CheckResult:
 
     @property
     def failing_keys(self) -> list[str]:
-        """Worst first."""
+        """Worst first. A failure may have none: see `places`."""
         return self.attempt.failing_keys
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        """The graphs and kernels that are wrong, as they ran. With one, there may be no key."""
+        return self.attempt.places
 
     @property
     def findings(self) -> tuple[Finding, ...]:

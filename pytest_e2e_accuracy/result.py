@@ -92,6 +92,13 @@ class Place:
     """Relative to float64. None for a NaN or an infinity."""
     allowed: float | None = None
 
+    @property
+    def ratio(self) -> float:
+        """The error as a multiple of what is allowed."""
+        if self.error is None or not self.allowed:
+            return math.inf
+        return math.inf if math.isnan(ratio := self.error / self.allowed) else ratio
+
 
 @dataclass(frozen=True)
 class Proof:
@@ -131,6 +138,14 @@ class Stage:
     granted: int = 0
     ran_out: bool = False
     """The grant was too small, and the work was repeated."""
+
+
+def _spelt_out(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no number for an infinity or a NaN."""
+    return {
+        name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in fields.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -201,13 +216,9 @@ class Attempt(Record):
 
     def to_json(self) -> dict[str, Any]:
         data = super().to_json()
-        keys = [
-            {
-                k: str(v) if isinstance(v, float) and not math.isfinite(v) else v
-                for k, v in f.items()
-            }
-            for f in data.pop("findings")
-        ]
+        keys = [_spelt_out(finding) for finding in data.pop("findings")]
+        if proof := data["proof"]:
+            data["proof"] = {**_spelt_out(proof), "places": list(map(_spelt_out, proof["places"]))}
         return {**data, "failing_keys": self.failing_keys, "keys": keys}
 
     @classmethod
@@ -281,6 +292,10 @@ class Result(Record):
     def failing_keys(self) -> list[str]:
         return self.decisive.failing_keys
 
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.decisive.places
+
     def to_json(self) -> dict[str, Any]:
         return {
             "id": self.case.id,
@@ -289,6 +304,7 @@ class Result(Record):
             "outcome": self.outcome.value,
             "flaky": self.outcome is Outcome.FLAKY,
             "failing_keys": self.failing_keys,
+            "places": [_spelt_out(vars(place)) for place in self.places],
             "message": self.decisive.message,
             "reason": self.reason,
             "marked_flaky": self.marked_flaky,

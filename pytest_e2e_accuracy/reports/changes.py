@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from pytest_e2e_accuracy.reports import places
 from pytest_e2e_accuracy.result import Finding, Outcome, Result, RunResults, Status, Verdict
 
 SHARP_GROWTH = 5.0
@@ -27,7 +28,7 @@ class Changes:
     """Red now, where the case passed, was skipped or did not run."""
     fixes: list[tuple[Result, Result]] = field(default_factory=list)
     others: list[tuple[Result, Result]] = field(default_factory=list)
-    """Any other new status, and failures that have other keys now."""
+    """Any other new status, and failures that have other symptoms now."""
     growth: list[list[Growth]] = field(default_factory=list)
     """For each case, its passing keys whose error grew sharply, the sharpest first."""
     dropped: list[str] = field(default_factory=list)
@@ -61,9 +62,15 @@ def _was_green(old: Result, new: Result) -> bool:
     return old.status in _NOT_FAILURES or (was_expected and is_another)
 
 
+def symptoms(result: Result) -> list[str]:
+    """The failing keys, or else the places. As for a rule, places add nothing to known keys."""
+    regions = dict.fromkeys(f"no key: {places.region(place)}" for place in result.places)
+    return result.failing_keys or list(regions)
+
+
 def _fails_otherwise(old: Result, new: Result) -> bool:
-    old_keys, new_keys = set(old.failing_keys), set(new.failing_keys)
-    return old.status is not new.status or bool(old_keys and new_keys and old_keys != new_keys)
+    before, now = set(symptoms(old)), set(symptoms(new))
+    return old.status is not new.status or bool(before and now and before != now)
 
 
 def _growth(old: Result, new: Result) -> list[Growth]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.reports import environments, phrases
-from pytest_e2e_accuracy.reports.changes import SHARP_GROWTH, Changes, Growth, changes
+from pytest_e2e_accuracy.reports.changes import SHARP_GROWTH, Changes, Growth, changes, symptoms
 from pytest_e2e_accuracy.reports.coverage import compared_any, with_losses
 from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.overview import lost_sections
@@ -115,7 +115,7 @@ def _regression_sections(regressions: list[Result], where: str) -> list[Section]
     """Keys that fail in just the same cases share a row, so that one model's gradients are one."""
     cases_of_key: dict[str, list[int]] = defaultdict(list)
     for index, result in enumerate(regressions):
-        for key in result.failing_keys or [f"no key: {result.status}"]:
+        for key in symptoms(result) or [f"no key: {result.status}"]:
             cases_of_key[key].append(index)
     groups = grouped(cases_of_key, lambda key: tuple(cases_of_key[key]))
     by_key = [

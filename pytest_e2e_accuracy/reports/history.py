@@ -54,7 +54,9 @@ def history(folder: Path) -> list[Section]:
     varying = [name for name in _Series._fields[1:] if len({getattr(s, name) for s in series}) > 1]
     settings = next(iter(series))._asdict().items() if series else ()
     usual = ("checks", phrases.ALL_CHECKS)
-    if shared := [pair for pair in settings if pair[0] not in ("case_id", *varying) and pair != usual]:
+    if shared := [
+        pair for pair in settings if pair[0] not in ("case_id", *varying) and pair != usual
+    ]:
         remarks.append(", ".join(map(" ".join, shared)))
     named = {
         ", ".join([key.case_id, *(f"{name} {getattr(key, name)}" for name in varying)]): records

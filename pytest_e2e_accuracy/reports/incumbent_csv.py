@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.reports import escape, phrases
+from pytest_e2e_accuracy.reports import escape, phrases, places
 from pytest_e2e_accuracy.reports.document import grouped
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
 from pytest_e2e_accuracy.selection.matrix import parse_variant
@@ -76,6 +76,7 @@ def cells_of(result: Result) -> Cells:
         "status": result.status.value,
         "outcome": result.outcome.value,
         "worst_key": next(iter(result.failing_keys or phrases.failed_attempt_keys(result)), ""),
+        "place": places.in_brief(result.places or phrases.failed_attempt_places(result)),
     }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.reports import escape, phrases
+from pytest_e2e_accuracy.reports import escape, phrases, places
 from pytest_e2e_accuracy.reports.text import describe
 from pytest_e2e_accuracy.result import Outcome, Result, RunResults
 from pytest_e2e_accuracy.textfile import replace_file
@@ -127,7 +127,8 @@ def _failure_message(result: Result) -> str:
         label = f"flaky, {attempt.status}"
     if failures := attempt.failures:
         keys = phrases.count(len(attempt.findings), "key")
-        return f"{phrases.worst(failures[0])}: {label}, worst of {len(failures)} failing in {keys}"
+        text = f"{phrases.worst(failures[0])}: {label}, worst of {len(failures)} failing in {keys}"
+        return "; ".join(filter(None, (text, places.in_brief(attempt.places))))
     return f"{label}: {phrases.cause(attempt)}"
 
 
@@ -139,9 +140,11 @@ def properties_of(result: Result) -> list[tuple[str, str]]:
     pairs += phrases.settings_of(result).items()
     pairs.append(("attempts", str(len(result.attempts))))
     pairs += [("failing_key", key) for key in result.failing_keys]
+    pairs += [("place", places.in_full(place)) for place in result.places]
     if result.outcome is Outcome.FLAKY:
         pairs.append(("flaky", "true"))
         pairs += [("flaky_key", key) for key in phrases.failed_attempt_keys(result)]
+        pairs += [("flaky_place", places.in_full(p)) for p in phrases.failed_attempt_places(result)]
     pairs += [("unchecked_key", key) for key in attempt.unchecked_keys]
     pairs += [("second_look_key", key) for key in phrases.second_look_keys(attempt)]
     if result.triage:

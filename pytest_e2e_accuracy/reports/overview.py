@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from pytest_e2e_accuracy.reports import environments, phrases
+from pytest_e2e_accuracy.reports import environments, phrases, places
 from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
@@ -107,10 +107,14 @@ def _detail(result: Result) -> str:
 
 def _earlier_failures(result: Result) -> str:
     return "; ".join(
-        f"attempt {number}: {attempt.status}, "
-        + (phrases.some(attempt.failing_keys, 10) or phrases.cause(attempt))
+        f"attempt {number}: {attempt.status}, {_what_failed(attempt)}"
         for number, attempt in phrases.failed_attempts(result)
     )
+
+
+def _what_failed(attempt: Attempt) -> str:
+    parts = (phrases.some(attempt.failing_keys, 10), places.in_brief(attempt.places))
+    return ", ".join(filter(None, parts)) or phrases.cause(attempt)
 
 
 def _causes(results: Sequence[Result]) -> list[Section]:

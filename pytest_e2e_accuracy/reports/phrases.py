@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
-from pytest_e2e_accuracy.reports import escape
+from pytest_e2e_accuracy.reports import escape, places
 from pytest_e2e_accuracy.reports.document import grouped
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
+from pytest_e2e_accuracy.reports.wording import count as count
+from pytest_e2e_accuracy.reports.wording import figure as figure
+from pytest_e2e_accuracy.reports.wording import multiple as multiple
+from pytest_e2e_accuracy.reports.wording import some as some
 from pytest_e2e_accuracy.result import (
     Attempt,
     Finding,
     Outcome,
+    Place,
     Result,
     RunResults,
     Status,
@@ -26,15 +30,6 @@ from pytest_e2e_accuracy.variants import NO_VARIANT, backend_of, parts, processe
 _CATEGORY = re.compile(rf"(.*)_({'|'.join(KNOWN_DTYPES)})_({'|'.join(MODES)})(?:_(.+))?")
 _OPTIMIZER_KINDS = {"update", "optimizer_state"}
 ALL_CHECKS, END_TO_END_ONLY = "all", "end-to-end only"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def some(names: Sequence[str], limit: int = 5) -> str:
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
 
 
 def by_category(case_ids: Iterable[str]) -> list[str]:
@@ -70,19 +65,6 @@ def run_names(case: Case) -> tuple[str, str]:
     if "eager_device" in parts(case.variant):
         return f"{case.device.partition(':')[0]} eager", "cpu eager"
     return "compiled", "eager"
-
-
-def figure(error: float | None) -> str:
-    return "-" if error is None else f"{error:.1e}"
-
-
-def multiple(ratio: float) -> str:
-    """An error as a multiple of another; empty where that is not a number."""
-    if not math.isfinite(ratio):
-        return ""
-    if 1 < ratio < 1.05:  # Or a failure would read as 1.0x.
-        return f"{max(ratio, 1.01):.2f}x"
-    return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x" if ratio < 1e7 else f"{ratio:.0e}x"
 
 
 def size_of(result: Result) -> str:
@@ -160,10 +142,11 @@ def key_remark(finding: Finding) -> str:
 
 def cause(attempt: Attempt) -> str:
     """Why an attempt did not pass, in one line."""
+    where = places.in_brief(attempt.places)
     if failures := attempt.failures:
         keys = count(len(attempt.findings), "key")
-        return f"{len(failures)} of {keys}, worst {worst(failures[0])}"
-    return escape.shorten(next(iter(escape.lines(attempt.message)), ""), 300)
+        return f"{len(failures)} of {keys}, worst {worst(failures[0])}" + f"; {where}" * bool(where)
+    return where or escape.shorten(next(iter(escape.lines(attempt.message)), ""), 300)
 
 
 def verdict(attempt: Attempt) -> str:
@@ -174,6 +157,8 @@ def fault(case: Case, attempt: Attempt) -> str:
     """Where the fault lies, as far as the attempt shows."""
     if attempt.is_our_error:
         return "Please report it, with this traceback, to the makers of pytest-e2e-accuracy."
+    if attempt.places:  # They tell the direction better than the keys do.
+        return "" if attempt.failures else "No key fails: the end-to-end check alone misses this."
     if attempt.status is Status.FAIL_ACCURACY:
         outputs, gradients = (
             {finding.verdict for finding in attempt.findings if finding.kind == kind}
@@ -212,6 +197,10 @@ def failed_attempts(result: Result) -> list[tuple[int, Attempt]]:
 def failed_attempt_keys(result: Result) -> list[str]:
     keys = (key for _, attempt in failed_attempts(result) for key in attempt.failing_keys)
     return list(dict.fromkeys(keys))
+
+
+def failed_attempt_places(result: Result) -> list[Place]:
+    return list(dict.fromkeys(p for _, attempt in failed_attempts(result) for p in attempt.places))
 
 
 def second_look_keys(attempt: Attempt) -> list[str]:
@@ -302,6 +291,7 @@ def triage_facts(triage: Triage) -> list[tuple[str, str]]:
         ("workaround", triage.workaround),
         ("module", module or "not found"),
         ("kernel", kernel or "not found"),
+        ("operators", None if kernel else ", ".join(triage.kernel_operators)),
         ("kernel source", triage.kernel_source),
         ("graph", triage.graph),
         ("repro", triage.repro or "not found"),

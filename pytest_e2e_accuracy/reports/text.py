@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.reports import escape, phrases
+from pytest_e2e_accuracy.reports import escape, phrases, places
 from pytest_e2e_accuracy.reports.document import as_text, columns
 from pytest_e2e_accuracy.reports.overview import overview
 from pytest_e2e_accuracy.result import Attempt, Finding, Result, RunResults, Status, Triage, Verdict
@@ -48,18 +48,23 @@ def _page(case: Case, attempt: Attempt, blocks: list[list[str]]) -> str:
 
 def _blocks(case: Case, attempt: Attempt) -> tuple[list[list[str]], list[str]]:
     """The evidence, and the sentences that explain it."""
-    evidence = [_table(case, attempt.failures)]
+    evidence = [_places(attempt), _table(case, attempt.failures)]
     if attempt.status is Status.INCONCLUSIVE:
         unchecked = [f for f in attempt.findings if f.verdict is Verdict.UNCHECKED]
         evidence.append(_table(case, unchecked))
     evidence += [_quote(label, text) for label, text in phrases.quotations(attempt)]
 
-    units = "Errors are relative to float64." if attempt.failures else ""
+    units = "Errors are relative to float64." if attempt.failures or attempt.places else ""
     explanation = f"{units} {phrases.fault(case, attempt)}".strip()
     closing = [explanation] if explanation else []
     closing += phrases.attempt_remarks(case, attempt)
     closing.append(_set_up(case, attempt))
     return evidence, closing
+
+
+def _places(attempt: Attempt) -> list[str]:
+    lines = places.lines(attempt.places)
+    return ["Wrong in:", *(f"  {line}" for line in lines)] if lines else []
 
 
 def _table(case: Case, findings: list[Finding]) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
-from pytest_e2e_accuracy.reports import environments, phrases
+from pytest_e2e_accuracy.reports import environments, phrases, places
 from pytest_e2e_accuracy.reports.html import figures
 from pytest_e2e_accuracy.reports.html.summary import topics
 from pytest_e2e_accuracy.result import Finding, Result, RunResults, Status, Verdict
@@ -75,13 +75,15 @@ def _cell(result: Result, row: int) -> dict[str, Any]:
 
 
 def _measure(result: Result) -> Finding | None:
-    """The key whose figure stands for the case, unless no figure explains the status."""
+    """The key, or else the place, whose figure stands for the case, if one explains the status."""
     attempt = result.decisive
     if attempt.status is Status.PASS:
         passing = (finding for finding in attempt.findings if finding.verdict is Verdict.PASS)
         return max(passing, key=figures.severity, default=None)
     if attempt.status is Status.FAIL_ACCURACY and (failures := attempt.failures):
         return failures[0] if figures.severity(failures[0]) > 1 else None
+    if attempt.places and (first := attempt.places[0]).ratio > 1:
+        return Finding("", first.part, Verdict.FAIL, first.error, allowed=first.allowed)
     return None
 
 
@@ -94,6 +96,7 @@ def _words(result: Result) -> Iterator[str]:
     for attempt in result.attempts:
         yield from (phrases.verdict(attempt), phrases.fault(case, attempt))
         yield from phrases.attempt_remarks(case, attempt)
+        yield from map(places.in_full, attempt.places)
         yield from (text for _, text in phrases.quotations(attempt))
         yield from (kernel for used in attempt.attention.values() for kernel in used)
         for finding in attempt.findings:

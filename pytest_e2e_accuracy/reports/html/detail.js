@@ -26,6 +26,11 @@ function environmentPane(facts, open) {
 function attemptPane(attempt, names) {
   const keys = keysOf(attempt.keys, names);
   const parts = [html("p", { class: "verdict" }, attempt.verdict), bullets(attempt.remarks)];
+  if (attempt.places.length > 0) {
+    const list = html("ul", { class: "places" });
+    const rest = growing(list, attempt.places, (place) => html("li", {}, place), 5);
+    parts.push(html("h3", {}, "Wrong in"), list, rest);
+  }
   if (keys.length > 0) {
     const plot = plotKeys(keys, attempt.runs);
     parts.push(plot.node, ...keyTable(keys, attempt.runs, plot.point));

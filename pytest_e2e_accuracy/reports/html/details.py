@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.reports import phrases
+from pytest_e2e_accuracy.reports import phrases, places
 from pytest_e2e_accuracy.reports.html import figures
 from pytest_e2e_accuracy.result import Attempt, Result, Verdict
 
@@ -38,6 +38,7 @@ def _attempt(case: Case, attempt: Attempt, names: dict[str, int]) -> dict[str, A
         "seed": str(attempt.seed),
         "verdict": phrases.verdict(attempt),
         "remarks": list(filter(None, remarks)),
+        "places": list(map(places.in_full, attempt.places)),
         "facts": _facts(attempt),
         "runs": dict(zip(("judged", "yardstick"), phrases.run_names(case), strict=True)),
         "texts": phrases.quotations(attempt),

@@ -62,6 +62,7 @@ class Rule:
             return False
         if not self.keys:
             return True
+        # The fault behind these keys has places too. A place with no key is another fault.
         failing = attempt.failing_keys
         return bool(failing) and all(map(self._allows, failing))
 
