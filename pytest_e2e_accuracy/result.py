@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pytest_e2e_accuracy.attribution import OUR_ERROR
@@ -217,9 +217,12 @@ class Attempt(Record):
     def to_json(self) -> dict[str, Any]:
         data = super().to_json()
         keys = [_spelt_out(finding) for finding in data.pop("findings")]
-        if proof := data["proof"]:
-            data["proof"] = {**_spelt_out(proof), "places": list(map(_spelt_out, proof["places"]))}
+        if proof := data.get("proof"):
+            data["proof"] = {**_spelt_out(proof), "places": self.places_as_json()}
         return {**data, "failing_keys": self.failing_keys, "keys": keys}
+
+    def places_as_json(self) -> list[dict[str, Any]]:
+        return [_spelt_out(asdict(place)) for place in self.places]
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -304,7 +307,7 @@ class Result(Record):
             "outcome": self.outcome.value,
             "flaky": self.outcome is Outcome.FLAKY,
             "failing_keys": self.failing_keys,
-            "places": [_spelt_out(vars(place)) for place in self.places],
+            "places": self.decisive.places_as_json(),
             "message": self.decisive.message,
             "reason": self.reason,
             "marked_flaky": self.marked_flaky,

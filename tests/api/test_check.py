@@ -255,6 +255,7 @@ def test_options_set_dynamo_and_functorch_by_full_name_and_the_rest_go_to_the_ba
         ({"backend": 7}, "a name or a callable"),
         ({"variant": "ddp+fsdp"}, "ddp and fsdp cannot be combined"),
         ({"tolerance": 0}, "above 0"),
+        ({"end_to_end_only": "no"}, "True or False"),
         ({"seed": "1"}, "a whole number"),
         ({"fullgraph": True}, "go in compile="),
         ({"size": "tiny"}, "check takes no 'size'"),

@@ -46,7 +46,7 @@ def test_its_results_reach_each_report_without_a_suite(tmp_path, workers):
     project = Project(tmp_path, wrong=WRONG)
     project.write("test_own.py", TESTS)
     options = (*QUICK[1:], *OUTPUTS, "--e2e-html=out.html", "--e2e-meta=job=7", "-opythonpath=.")
-    result = project.run(*options, workers)
+    result = project.run(*options, "--e2e-end-to-end-only", workers)
     result.assert_outcomes(passed=3, failed=1, xfailed=1, skipped=1)
     result.stdout.fnmatch_lines(
         ["*_ test_wrong _*", "Model float32 training on cpu: fail_accuracy*", "*first.weight.grad*"]
@@ -72,7 +72,7 @@ def test_its_results_reach_each_report_without_a_suite(tmp_path, workers):
     command = project.cases()["sin in test_own.py::test_twice"]["reproduce"]
     assert shlex.split(command) == [
         *("pytest", "--e2e-dtype=float32", "--e2e-mode=training", "--e2e-device=cpu"),
-        "test_own.py::test_twice",
+        *("--e2e-end-to-end-only", "test_own.py::test_twice"),
     ]
 
 

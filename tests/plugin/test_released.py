@@ -17,7 +17,7 @@ OPTIONS = """
     suite dtype mode variant ranks models device reference_device size backend import option
     attention batch_size pretrained torchbench seed tolerance rules no_default_rules expected strict
     shard durations repeat resume timeout cases_per_card card_memory cache_dir triage triage_budget
-    bisect json html csv artifacts meta
+    bisect json html csv artifacts meta end_to_end_only
 """
 VARIANTS = """
     ddp ddp_static_graph fsdp eager_device dynamic optimizer generate export aot_inductor freezing

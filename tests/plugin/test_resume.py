@@ -54,6 +54,16 @@ def test_only_changed_cases_run_again_and_the_others_keep_their_labels(moved):
     assert [run.environment_of(id_)["meta"]["commit"] for id_ in run.selected] == ["old", "new"]
 
 
+def test_a_weaker_check_does_not_go_on_with_a_full_one(moved):
+    data = moved.json()
+    for case in data["cases"]:  # As in a file from before there was such a setting.
+        del case["end_to_end_only"]
+    moved.write("out.json", json.dumps(data))
+    result = moved.run(*RESUME, "-oe2e_end_to_end_only=true")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*other settings: end_to_end_only was False, and is True"])
+
+
 def test_a_change_in_what_the_backend_imports(moved):
     moved.write("lowering.py", "FACTOR = 1.5")
     assert (moved.run(*RESUME).ret, statuses(moved)) == (1, ["fail_accuracy"] * 2)

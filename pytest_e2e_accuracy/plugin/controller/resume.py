@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,8 @@ def _other_settings(result: Result, spec: RunSpec) -> Iterator[str]:
     if case is None:
         yield "is not a case of this run"
         return
-    then = {name: v for name, v in vars(result.case).items() if name not in _NOT_COMPARED_AS_IS}
+    # Not `vars`, which lacks the settings that an older file does not have.
+    then = {name: v for name, v in asdict(result.case).items() if name not in _NOT_COMPARED_AS_IS}
     then["seed"] = result.attempts[0].seed
     for difference in _differences(then, {name: getattr(case, name) for name in then}):
         yield f"ran with other settings: {difference}"
