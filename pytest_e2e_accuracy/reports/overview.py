@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from pytest_e2e_accuracy.reports import environments, phrases, places
+from pytest_e2e_accuracy.reports import environments, phrases, places, sharpness
 from pytest_e2e_accuracy.reports.document import Section, grouped, table
 from pytest_e2e_accuracy.reports.rates import failure_rate, seed_pattern
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, RunResults, Status
@@ -25,6 +25,7 @@ def overview(run: RunResults) -> list[Section]:
     ]
     return [
         *opening(run),
+        *sharpness.of_run(results),
         *_failures(by_outcome[Outcome.FAILED]),
         *_causes(results),
         *table("Flaky", ("case", "failed attempts"), flaky),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.reports import escape, phrases, places
+from pytest_e2e_accuracy.reports import escape, phrases, places, sharpness
 from pytest_e2e_accuracy.reports.document import as_text, columns
 from pytest_e2e_accuracy.reports.overview import overview
 from pytest_e2e_accuracy.result import Attempt, Finding, Result, RunResults, Status, Triage, Verdict
@@ -22,8 +22,9 @@ def describe(result: Result) -> str:
     if attempt.artifacts:
         closing.append(f"Evidence:   {attempt.artifacts}")
     closing.append(f"Reproduce:  {result.case.reproduce_command()}")
+    nothing_to_follow = attempt.places and not attempt.failures
     if attempt.status in _CAN_BE_TRIAGED and not (
-        result.triage or attempt.is_our_error or result.case.is_from_fixture
+        result.triage or attempt.is_our_error or result.case.is_from_fixture or nothing_to_follow
     ):
         closing.append("Narrow down: add --e2e-triage")
     blocks = [*evidence, _other_attempts(result), _triage(result.triage), closing]
@@ -57,6 +58,7 @@ def _blocks(case: Case, attempt: Attempt) -> tuple[list[list[str]], list[str]]:
     units = "Errors are relative to float64." if attempt.failures or attempt.places else ""
     explanation = f"{units} {phrases.fault(case, attempt)}".strip()
     closing = [explanation] if explanation else []
+    closing += sharpness.of_attempt(attempt)
     closing += phrases.attempt_remarks(case, attempt)
     closing.append(_set_up(case, attempt))
     return evidence, closing

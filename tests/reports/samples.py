@@ -5,6 +5,8 @@ from pytest_e2e_accuracy.result import (
     Attempt,
     Finding,
     Outcome,
+    Place,
+    Proof,
     Result,
     RunResults,
     Status,
@@ -19,6 +21,12 @@ ENVIRONMENT = {
     "os": "Ubuntu 22.04",
     "packages": {"numpy": "2.3.0"},
 }
+KERNEL = Place(
+    "kernel", "backward", "blocks.2.norm", ("sum", "mul"), "triton_red_fused_sum_3", 3e-2, 4e-3
+)
+GRAPH = Place("graph", "forward", "attention", ("softmax",), error=5e-3, allowed=1e-9)
+WHOLE = Proof(1e-9, 1.6e-2, kernel_calls=100, kernels_judged=92)
+NO_GRAPHS = Proof(gap="aot_eager hands over no graphs")
 
 
 def key(name, error=1e-4, **fields):
@@ -37,6 +45,12 @@ def attempt(*findings, **fields):
     failed = any(finding.verdict is Verdict.FAIL for finding in findings)
     defaults = {"status": Status.FAIL_ACCURACY if failed else Status.PASS, "size": "tiny"}
     return Attempt(findings=findings, **(defaults | fields))
+
+
+def placed(*places, keys=()):
+    """A failed attempt with these places, these failing keys, and one key that passes."""
+    findings = (key("loss"), *(key(name, 0.4) for name in keys))
+    return attempt(*findings, status=Status.FAIL_ACCURACY, proof=Proof(places=places))
 
 
 def result(model, *attempts, case=None, **fields):

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
+from pytest_e2e_accuracy.result import Place, Proof
 from pytest_e2e_accuracy.selection.expectations import Expectations
 from pytest_e2e_accuracy.selection.rules.from_toml import read_toml_rules
 from pytest_e2e_accuracy.selection.rules.rule import Expect
@@ -72,6 +73,9 @@ def test_keys_must_cover_every_failing_key(read):
     assert not rule.covers(attempt("fail_accuracy", "output[0]", "loss"))
     assert not rule.covers(attempt("fail_accuracy", "block1.bias.grad"))
     assert not rule.covers(attempt("fail_accuracy"))
+    proof = Proof(places=(Place("kernel", "backward"),))
+    assert rule.covers(attempt("fail_accuracy", "output[0]", proof=proof))
+    assert not rule.covers(attempt("fail_accuracy", proof=proof))
     assert not rule.covers(attempt("eager_two_runs_differ", "output[0]"))
 
 

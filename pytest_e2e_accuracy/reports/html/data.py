@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pytest_e2e_accuracy.case import KNOWN_DTYPES, MODES, Case
-from pytest_e2e_accuracy.reports import environments, phrases, places
+from pytest_e2e_accuracy.reports import environments, phrases, places, sharpness
 from pytest_e2e_accuracy.reports.html import figures
 from pytest_e2e_accuracy.reports.html.summary import topics
 from pytest_e2e_accuracy.result import Finding, Result, RunResults, Status, Verdict
@@ -69,6 +69,8 @@ def _cell(result: Result, row: int) -> dict[str, Any]:
         "severity": figures.severity(worst) if worst else 0,
         "multiple": figures.multiple(worst) if worst else "",
         "cause": phrases.cause(attempt),
+        "sharpness": figures.sharpness_of(attempt),
+        "explanation": sharpness.of_attempt(attempt),
         "unchecked": len(attempt.unchecked_keys),
         "words": "\n".join(dict.fromkeys(filter(None, _words(result)))),
     }
@@ -96,6 +98,7 @@ def _words(result: Result) -> Iterator[str]:
     for attempt in result.attempts:
         yield from (phrases.verdict(attempt), phrases.fault(case, attempt))
         yield from phrases.attempt_remarks(case, attempt)
+        yield attempt.proof.gap if attempt.proof else ""
         yield from map(places.in_full, attempt.places)
         yield from (text for _, text in phrases.quotations(attempt))
         yield from (kernel for used in attempt.attention.values() for kernel in used)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.reports import phrases, places
+from pytest_e2e_accuracy.reports import phrases, places, sharpness
 from pytest_e2e_accuracy.reports.html import figures
 from pytest_e2e_accuracy.result import Attempt, Result, Verdict
 
@@ -32,7 +32,8 @@ def _details(result: Result, names: dict[str, int]) -> dict[str, Any]:
 
 def _attempt(case: Case, attempt: Attempt, names: dict[str, int]) -> dict[str, Any]:
     findings = attempt.findings
-    remarks = [phrases.fault(case, attempt), *phrases.attempt_remarks(case, attempt)]
+    remarks = [phrases.fault(case, attempt), *sharpness.of_attempt(attempt)]
+    remarks += phrases.attempt_remarks(case, attempt)
     return {
         "status": attempt.status,
         "seed": str(attempt.seed),
@@ -75,6 +76,7 @@ def _facts(attempt: Attempt) -> list[tuple[str, str]]:
         "batch size": str(attempt.batch_size or ""),
         "float64 on": attempt.reference_device,
         "compilation": ", ".join(counts),
+        "not proved": attempt.proof.gap if attempt.proof else "",
         "dropout": attempt.dropout,
         "attention": "; ".join(kernels),
         "seconds": f"{attempt.seconds:.1f}" + (f" ({timings})" if timings else ""),

@@ -13,9 +13,10 @@ function cellLink(cell) {
     {
       class: cell.outcome + heat,
       href: caseHash(cell.id),
-      title: title.filter(Boolean).join("\n"),
+      title: [...title, ...(cell.explanation ?? [])].filter(Boolean).join("\n"),
     },
     `${OUTCOME_SIGNS[cell.outcome]} ${cellText(cell)}${cell.unchecked ? "*" : ""}`,
+    cell.sharpness && html("small", {}, cell.sharpness),
   );
 }
 

@@ -1,11 +1,25 @@
 """Each kind of case, from its button to its cell and its pane."""
 
+from dataclasses import replace
+
 import pytest
 
 from pytest_e2e_accuracy.reports.merge import merge
 from tests.reports.page.reader import CATEGORY, Page
 from tests.reports.page.runs import NIGHT
-from tests.reports.samples import ENVIRONMENT, failing, result, run
+from tests.reports.samples import (
+    ENVIRONMENT,
+    HOSTILE,
+    KERNEL,
+    NO_GRAPHS,
+    WHOLE,
+    attempt,
+    failing,
+    key,
+    placed,
+    result,
+    run,
+)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +39,26 @@ def test_an_outcome(page: Page, outcome: str, cell: str, badge: str, said: str) 
     page.find("#grid a").click()
     page.wait_for(said)
     assert page.find(".badge").text == badge
+
+
+def test_a_failure_with_places_and_no_key(page: Page) -> None:
+    page.load(run(result("A", placed(KERNEL, replace(KERNEL, module=HOSTILE))), result("B")))
+    page.search("fused_sum_3")
+    assert page.each("#grid a") == ["✕ 7.5"]
+    page.open("A")
+    first, second = page.each(".places li")
+    assert first.endswith("in blocks.2.norm (sum, mul): error 3.0e-02, allowed 4.0e-03, 7.5x")
+    assert HOSTILE in second
+    assert page.each("img") == []
+
+
+def test_each_pass_says_how_sharp_it_was(page: Page) -> None:
+    proofs = {"A": WHOLE, "B": replace(WHOLE, gap="one graph draws"), "C": NO_GRAPHS, "D": None}
+    page.load(run(*(result(m, attempt(key("loss"), proof=p)) for m, p in proofs.items())))
+    assert page.each("#grid a small") == ["92% 1.6e-2", "92%† 1.6e-2", "e2e 4.0e-3"]
+    assert page.each("#grid a", "node.title")[2].endswith("aot_eager hands over no graphs.")
+    assert page.summary()["Sharpness of the run's 4 passes"][0].startswith("92% of 200 kernel")
+    assert "1.0e-09 in a graph, 1.6e-02 in a kernel, 4.0e-03 end to end" in page.open("A")
 
 
 def test_a_triaged_case_is_linked_from_its_cause(page: Page) -> None:
