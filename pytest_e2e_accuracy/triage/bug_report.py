@@ -46,7 +46,7 @@ def bug_report(
         if path := paths.get(name):
             parts += _listing(path)
     described = environments.flatten({k: v for k, v in environment.items() if k != "packages"})
-    parts += ["## Environment", _bullets(described.items())]
+    parts += ["## Environment", _bullets(described.items())] if described else []
     return "\n\n".join(parts) + "\n"
 
 

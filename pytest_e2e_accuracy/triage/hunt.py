@@ -13,7 +13,7 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.result import Attempt, Status, Triage
 from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
-from pytest_e2e_accuracy.triage import stages, switches
+from pytest_e2e_accuracy.triage import from_places, stages, switches
 from pytest_e2e_accuracy.triage.bug_report import bug_report
 from pytest_e2e_accuracy.triage.experiment import Trial
 from pytest_e2e_accuracy.triage.kernels.finder import KernelFindings, find_kernel
@@ -43,9 +43,8 @@ def hunt(case: Case, attempt: Attempt, supervision: Supervision, budget: float) 
     supervision.evidence.mkdir(parents=True, exist_ok=True)
     case = replace(case, seed=attempt.seed, size=attempt.size or case.size)
     with tempfile.TemporaryDirectory(prefix="triage-") as scratch:
-        return _Hunt(
-            Lab(case, attempt, supervision, budget, Path(scratch)), supervision.evidence
-        ).run()
+        lab = Lab(case, attempt, supervision, budget, Path(scratch))
+        return _Hunt(case, lab, supervision.evidence).run()
 
 
 class _Hunt:
@@ -53,13 +52,24 @@ class _Hunt:
     """The first experiment that failed again, with its record of the model and its graphs."""
     stage: stages.Stage
 
-    def __init__(self, lab: Lab, evidence: Path) -> None:
-        self.lab, self.evidence = lab, evidence
+    def __init__(self, case: Case, lab: Lab, evidence: Path) -> None:
+        self.case, self.lab, self.evidence = case, lab, evidence
+        self.places = lab.failure.places
+        """Kept apart, since the failure in a simpler variant has none."""
         self.found = Triage()
         self.kernels = KernelFindings()
         self.repro_output = ""
 
     def run(self) -> Triage:
+        if self.places and not self.lab.failure.failures:
+            self.found = from_places.without_a_hunt(self.places[0])
+            self._write_report()
+        else:
+            self._experiment()
+        self._note(seconds=round(self.lab.elapsed, 1))
+        return self.found
+
+    def _experiment(self) -> None:
         self._step("Whether it repeats", self._repeat, 1)
         if self.found.failed_runs and self._suspects_the_device:
             self._step("The operator", self._find_operator, 1)
@@ -67,10 +77,17 @@ class _Hunt:
         elif self.found.failed_runs and self.found.stage is None:
             self._step("Whether the variant matters", self._simplify_variant, 0.5)
             self._narrow_down()
+            self._fill_in()
             self._note(cause=self._cause())
             self._write_report()
-        self._note(seconds=round(self.lab.elapsed, 1))
-        return self.found
+        else:
+            self._fill_in()
+
+    def _fill_in(self) -> None:
+        self.found = from_places.filled_in(self.found, self.places, self._surveyed("modules", []))
+
+    def _surveyed(self, topic: str, default: Any) -> Any:
+        return self.survey.journal.last(topic, default) if hasattr(self, "survey") else default
 
     @property
     def _suspects_the_device(self) -> bool:
@@ -307,7 +324,8 @@ class _Hunt:
 
     def _write_report(self) -> None:
         lab, path = self.lab, self.evidence / "bug_report.md"
-        environment = self.survey.journal.last("environment", {})
-        report = bug_report(lab.case, lab.failure, self.found, self.repro_output, environment)
+        environment = self._surveyed("environment", {})
+        case = replace(self.case, variant=lab.case.variant)  # With the checks that the user had.
+        report = bug_report(case, lab.failure, self.found, self.repro_output, environment)
         path.write_text(report, encoding="utf-8", errors="backslashreplace")
         self._note(bug_report=str(path))

@@ -50,12 +50,9 @@ class Lab:
     def __init__(
         self, case: Case, failure: Attempt, supervision: Supervision, budget: float, scratch: Path
     ) -> None:
-        self.case, self.failure, self._supervision, self._scratch = (
-            case,
-            failure,
-            supervision,
-            scratch,
-        )
+        self.case = replace(case, end_to_end_only=True)
+        """Experiments go by the keys, so the other checks would only cost time."""
+        self.failure, self._supervision, self._scratch = failure, supervision, scratch
         self.runs_for_a_cure = 1
         self.experiment_seconds = 0.0
         """What the last experiment of the unchanged case took."""
