@@ -122,6 +122,9 @@ class Proof:
         return not (self.gap or self.places)
 
 
+NO_PROOF = Proof(gap="only the end-to-end check was asked for")
+
+
 @dataclass(frozen=True)
 class Stage:
     """A turn on the card, or the time between two. Sizes are in bytes."""

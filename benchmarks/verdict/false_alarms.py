@@ -1,4 +1,4 @@
-"""Judges real Inductor through `check`: first attempts, with no rules.
+"""Judges real Inductor: first attempts, with no rules.
 
 python -m benchmarks.verdict.false_alarms FOLDER
 """
@@ -19,8 +19,9 @@ from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
 
 
 def measure(case: Case, seeds: int) -> list[Record]:
-    cases = (replace(case, seed=case.seed + n) for n in range(seeds))
-    return [sweep.checked(each, sweep.workload_of(each)).to_json() for each in cases]
+    plans = (sweep.plan_of(replace(case, seed=case.seed + n)) for n in range(seeds))
+    with sweep.one_compilation(case) as compiler:
+        return [sweep.judged(plan, compiler.run_and_prove).to_json() for plan in plans]
 
 
 def report(records: Sequence[Record]) -> Iterator[str]:
@@ -40,10 +41,18 @@ def report(records: Sequence[Record]) -> Iterator[str]:
             cells = f"{len(keys)} | {second:.1%} | {unchecked:.1%} | {resolution:.1e}"
             yield f"| {dtype} | {len(cases)} | {alarms} | {cells} |"
     yield ""
+    proofs = [attempt.proof for _, attempt in judged if attempt.proof]
+    calls, seen = (sum(getattr(p, n) for p in proofs) for n in ("kernel_calls", "kernels_judged"))
+    yield f"{sum(p.is_whole for p in proofs)} proved; {seen} of {calls} kernel calls judged"
+    gaps = Counter((r["model"], a.proof.gap) for r, a in judged if a.proof and a.proof.gap)
+    yield from (f"{count} of {model}: {gap}" for (model, gap), count in gaps.items())
     for record, attempt in attempts:
         if attempt.status not in (Status.PASS, Status.SKIPPED):
             worst = [f"{f.key} ({f.scope}, {f.ratio:.2g}x) {f.note}" for f in attempt.failures[:3]]
-            cause = ", ".join(worst) or attempt.message.partition("\n")[0]
+            cause = (
+                ", ".join([*worst, *map(str, attempt.places[:3])])
+                or attempt.message.partition("\n")[0]
+            )
             name = f"{record['model']} {record['dtype']} {record['mode']} seed {attempt.seed}"
             yield f"{name}: {attempt.status}: {cause}"
 

@@ -1,14 +1,16 @@
-"""What the two benchmarks share: choosing cases, running each in a process, saving figures."""
+"""What these benchmarks share: choosing cases, running each in a process, saving figures."""
 
 from __future__ import annotations
 
 import argparse
 import gzip
+import importlib
 import json
 import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -21,14 +23,30 @@ import torch
 
 from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import DTYPES, MODES, Case
+from pytest_e2e_accuracy.checker import pipeline
+from pytest_e2e_accuracy.checker.compile.compilation import Compilation
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
+from pytest_e2e_accuracy.checker.failures import failed_attempt
+from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.model.instance import seed_everything
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.progress import Progress
+from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.isolation.child import jobs
 from pytest_e2e_accuracy.isolation.system.limits import usable_cores
 from pytest_e2e_accuracy.result import Attempt
-from pytest_e2e_accuracy.suites import huggingface
+from pytest_e2e_accuracy.supervision import Supervision
+from pytest_e2e_accuracy.torch_compat import dynamo
 from pytest_e2e_accuracy.variants import obstacle
 
 Record = dict[str, Any]
+_BUILDERS = {
+    "huggingface": "pytest_e2e_accuracy.suites.huggingface",
+    "timm_models": "pytest_e2e_accuracy.suites.timm_models",
+    "convolutional": "benchmarks.verdict.convolutional",
+}
 
 
 def parser(description: str | None, models: Sequence[str]) -> argparse.ArgumentParser:
@@ -40,6 +58,7 @@ def parser(description: str | None, models: Sequence[str]) -> argparse.ArgumentP
         "folder", type=Path, help="for the figures; cases found there are not rerun"
     )
     parser.add_argument("--models", type=names, default=list(models))
+    parser.add_argument("--suite", choices=_BUILDERS, default="huggingface")
     parser.add_argument("--dtypes", type=names, default=list(DTYPES))
     parser.add_argument("--modes", type=names, default=list(MODES))
     parser.add_argument("--device", default="cpu")
@@ -55,7 +74,7 @@ def run(
     measure: Callable[[Case], list[Record]],
     variants: Sequence[str] = ("",),
 ) -> None:
-    base = Case("huggingface", "", builder=huggingface.__name__, seed=options.seed)
+    base = Case(options.suite, "", builder=_BUILDERS[options.suite], seed=options.seed)
     cases = [
         replace(base, model=model, dtype=dtype, mode=mode, device=options.device, size=options.size)
         for mode in options.modes
@@ -114,7 +133,29 @@ def _save(measure: Callable[[Case], list[Record]], case: Case, folder: Path) -> 
 
 def workload_of(case: Case) -> Workload:
     seed_everything(case.seed)
-    return huggingface.build(case)
+    return importlib.import_module(case.builder).build(case)
+
+
+@contextmanager
+def one_compilation(case: Case) -> Iterator[Compiler]:
+    """Inductor, as `check` sets it up, for many checks that differ in values alone."""
+    with dynamo.fresh_compiler(), float32_products(PRECISIONS[case.dtype].tf32):
+        yield Compiler(Compilation(proves=True), Supervision(), Turns())
+
+
+def plan_of(case: Case) -> Plan:
+    plan = Plan.of(workload_of(case), case, Compilation(proves=True), torch.device(case.device))
+    return pipeline.with_variants(plan, "")
+
+
+def judged(plan: Plan, run_compiled: Callable[[Plan], CompiledRun]) -> Attempt:
+    progress = Progress(Supervision(), None)
+    progress.start(plan)
+    try:
+        attempt = pipeline.carry_out(plan, run_compiled, progress)
+    except Exception as error:
+        attempt = failed_attempt(error, progress.current_phase)
+    return progress.completed(attempt, plan.calls[0].seed // 1000)
 
 
 def checked(case: Case, workload: Workload, backend: Any = "inductor") -> Attempt:

@@ -84,6 +84,7 @@ def _check(case: Case, given: Given, progress: Progress) -> Attempt:
         case, sized = _make_room(case, given, progress)
         with progress.phase("build"):
             compilation = compilation_of(given.backend or case.backend, case.options, given.compile)
+            compilation = replace(compilation, proves=not case.end_to_end_only)
             plan = progress.in_turn(
                 "build", lambda: Plan.of(build(case), case, compilation, sized.reference_device)
             )

@@ -19,7 +19,7 @@ from pytest_e2e_accuracy.checker.variants.inductor_modes import within_their_con
 from pytest_e2e_accuracy.checker.verdict import reservations
 from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
 from pytest_e2e_accuracy.checker.verdict.judge import judge
-from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.result import Attempt, Proof, Status
 from pytest_e2e_accuracy.variants import VARIANTS, parts
 
 
@@ -51,12 +51,13 @@ def carry_out(
         runs = reference_runs(compiled, progress.remarks)
         criterion = Criterion(plan.precision.unit, plan.tolerance)
         turns = Turns() if plan.eager_on_cpu else progress.turns
-        judgement = judge(compiled.observations, runs, criterion, turns)
+        judgement = judge(compiled.observations, runs, criterion, turns, compiled.proof)
         overwritten = reservations.overwritten_later(compiled, progress.turns)
         for finding in (*compiled.faults, *reservations.repeated_draws(compiled), *overwritten):
             judgement.add(finding)
         progress.keep_for_inspection(compiled, runs, judgement)
-    attempt = Attempt(*judgement.status(), tuple(judgement.findings.values()))
+    findings = tuple(judgement.findings.values())
+    attempt = Attempt(*judgement.status(), findings, proof=compiled.proof)
     progress.notes += reservations.notes_on(compiled, judgement)
     attempt = _with_effects(attempt, compiled, progress)
     attempt = _lacking(attempt, lack, progress) if lack else attempt
@@ -66,8 +67,20 @@ def carry_out(
         plan = progress.in_turn("eager", partial(plan.follow_up, compiled))
     del compiled, runs
     later = carry_out(plan, run_compiled, progress)
-    findings = {finding.key: finding for finding in attempt.findings + later.findings}
-    return replace(later, findings=tuple(findings.values()))
+    by_key = {finding.key: finding for finding in attempt.findings + later.findings}
+    return replace(later, findings=tuple(by_key.values()), proof=_both(attempt.proof, later.proof))
+
+
+def _both(first: Proof | None, later: Proof | None) -> Proof | None:
+    if not (first and later):
+        return later
+    return replace(
+        first,
+        kernel_calls=first.kernel_calls + later.kernel_calls,
+        kernels_judged=first.kernels_judged + later.kernels_judged,
+        places=later.places,
+        gap=first.gap or later.gap,
+    )
 
 
 def _apply(name: str, plan: Plan) -> Plan:
@@ -91,6 +104,6 @@ def _with_effects(attempt: Attempt, compiled: CompiledRun, progress: Progress) -
 
 def _lacking(attempt: Attempt, lack: str, progress: Progress) -> Attempt:
     if attempt.status is Status.PASS:
-        return Attempt(Status.NOT_COMPILED, lack, attempt.findings, phase="compiled")
+        return replace(attempt, status=Status.NOT_COMPILED, message=lack, phase="compiled")
     progress.notes.append(f"{lack.splitlines()[0]}.")  # A wrong result is the greater news.
     return attempt

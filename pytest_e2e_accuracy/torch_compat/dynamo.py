@@ -93,9 +93,9 @@ def example_size(size: Iterable[Any]) -> tuple[int, ...]:
     return tuple(n if isinstance(n, int) else n.node.hint or 0 for n in size)
 
 
-def size_reader(graph: torch.fx.Graph) -> Callable[[Sequence[Any]], SizeOf]:
+def size_reader(graph: fx.Graph, key: str = "example_value") -> Callable[[Sequence[Any]], SizeOf]:
     """From the arguments of one call of a graph, to what its traced sizes then are."""
-    examples = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
+    examples = [node.meta.get(key) for node in graph.find_nodes(op="placeholder")]
     traced = [_sizes(example) for example in examples]
 
     def read(args: Sequence[Any]) -> SizeOf:

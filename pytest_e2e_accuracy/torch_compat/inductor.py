@@ -128,6 +128,13 @@ def package_and_load(program: torch.export.ExportedProgram, path: Path) -> Calla
     return loaded
 
 
+def visible_outputs(graph: fx.GraphModule) -> list[Any]:
+    """Without those that are only saved for backward."""
+    output = graph.graph.output_node()
+    results: Any = output.args[0]
+    return [results[n] for n in output.meta.get("user_visible_output_idxs", range(len(results)))]
+
+
 def frozen_weights(code: str) -> int:
     return len(set(re.findall(r"\b_frozen_param\d+", code)))
 

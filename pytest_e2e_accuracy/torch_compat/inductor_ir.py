@@ -44,6 +44,8 @@ class Buffers:
     """Of the buffers that are written once."""
     versions: dict[str, list[Content | None]] = field(default_factory=dict)
     """Of the others, after each generated write."""
+    finals: dict[str, Content] = field(default_factory=dict)
+    """Of those others, after the last write, whoever makes it."""
     reads: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     origins: dict[str, set[fx.Node]] = field(default_factory=lambda: defaultdict(set))
     external: set[str] = field(default_factory=set)
@@ -97,7 +99,11 @@ class BufferReader:
             if partial := _first_half(lowering, name, buffers):
                 buffers.contents[partial] = Content(content.node, content.node, partial_sums=True)
         for name, operations in changes.items():
-            buffers.versions[name] = self._versions(lowering.try_get_buffer(name), operations)
+            buffer = lowering.try_get_buffer(name)
+            buffers.versions[name] = self._versions(buffer, operations)
+            writer = self._made_by.get(operations[-1].get_operation_name())
+            if writer and (holder := self._holder(buffer)):
+                buffers.finals[name] = Content(holder, writer)
         return buffers
 
     def _holder(self, buffer: Any) -> fx.Node | None:

@@ -127,6 +127,27 @@ def unobserved() -> AbstractContextManager[Any]:
     return hidden
 
 
+def without_autocast() -> AbstractContextManager[Any]:
+    """On every device."""
+    disabled: AbstractContextManager[Any] = private("torch._C:_DisableAutocast")()
+    return disabled
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Its own `flags` would also reset the switches for TF32."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def as_list(result: Any) -> list[Any]:
+    """An operator's results, however many."""
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return private(_TREE_MAP)(function, tree)
 

@@ -15,7 +15,7 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.child.subjob import run_subjob
 from pytest_e2e_accuracy.isolation.client.second_tries import attempt_of
 from pytest_e2e_accuracy.isolation.job import Circumstances, Ending
-from pytest_e2e_accuracy.result import Attempt, Status
+from pytest_e2e_accuracy.result import Attempt, Status, Verdict
 from pytest_e2e_accuracy.supervision import Supervision
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
 from pytest_e2e_accuracy.triage.experiment import Trial, run_experiment
@@ -149,7 +149,7 @@ class Lab:
 
     def _effect(self, attempt: Attempt, trial: Trial) -> Effect:
         hunted = self.failure
-        if attempt.status is Status.PASS:
+        if attempt.status is Status.PASS or _is_only_noisy(attempt, hunted):
             return Effect.CURED
         if attempt.status is Status.NOT_COMPILED and trial.excluded and not trial.apart:
             return Effect.CURED
@@ -160,3 +160,10 @@ class Lab:
             return Effect.FAILS
         is_alike = signature(attempt.message) == signature(hunted.message)
         return Effect.FAILS if attempt.status is hunted.status and is_alike else Effect.UNKNOWN
+
+
+def _is_only_noisy(attempt: Attempt, hunted: Attempt) -> bool:
+    """Experiments go without the proof that a deep network needs to pass."""
+    passed = {finding.key for finding in attempt.findings if finding.verdict is Verdict.PASS}
+    is_judged = bool(hunted.failures) and passed.issuperset(hunted.failing_keys)
+    return attempt.status is Status.INCONCLUSIVE and is_judged

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
+from pytest_e2e_accuracy.torch_compat.generated import GeneratedCode
 from tests.triage.cases import case_of
 
 BACKENDS = "tests.triage.faults.backends"

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
 from pytest_e2e_accuracy.checker.verdict.limits import finding_of, limits_of
+from pytest_e2e_accuracy.torch_compat.generated import GeneratedCode
 from pytest_e2e_accuracy.triage.bisection import single_cures
 from pytest_e2e_accuracy.triage.journal import Journal
-from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
 from pytest_e2e_accuracy.triage.lab import Effect
 from pytest_e2e_accuracy.triage.model_map import common_ancestor
 from pytest_e2e_accuracy.triage.portable import excess

@@ -58,6 +58,8 @@ class Compilation:
     """Entered around the whole compiled run."""
     uses_dynamo: bool = True
     in_second_process: bool = False
+    proves: bool = False
+    """Whether the final graphs and each kernel are checked too."""
 
     @property
     def uses_cuda_graphs(self) -> bool:

@@ -15,7 +15,7 @@ from pytest_e2e_accuracy.checker.model.instance import Observation
 from pytest_e2e_accuracy.checker.model.quantised import is_quantised
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.randomness.tape import Tape
-from pytest_e2e_accuracy.result import Finding
+from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof
 from pytest_e2e_accuracy.torch_compat import dynamo
 
 
@@ -74,6 +74,7 @@ class CompiledRun:
     """What the plan's challenges found."""
     overwritten: Mapping[str, int] = field(default_factory=dict)
     """The outputs and inputs that changed after their call, with its number."""
+    proof: Proof = NO_PROOF
     ranks: tuple[CompiledRun, ...] = ()
     """Each rank's own run. The fields above are then the first's, but for the observations."""
 

@@ -15,7 +15,7 @@ from torch import nn
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.compile.backends import Backend
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation, Entry, Tally
-from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun, Graph
 from pytest_e2e_accuracy.checker.compile.parking import Parking
 from pytest_e2e_accuracy.checker.compile.watched_backend import WatchedBackend
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
@@ -23,6 +23,8 @@ from pytest_e2e_accuracy.checker.model.held import Held
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation, on_host
 from pytest_e2e_accuracy.checker.model.tensors import named_tensors
 from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof.prover import Prover
+from pytest_e2e_accuracy.checker.proof.runnable import Handovers
 from pytest_e2e_accuracy.checker.randomness.recorder import Recorder
 from pytest_e2e_accuracy.checker.randomness.replaying import (
     REPLAYABLE,
@@ -61,6 +63,8 @@ class Compiler:
         self._on_any_rank = on_any_rank
         self._backend = WatchedBackend(compilation, supervision.evidence, turns)
         self._configs: dict[str, object] = {}
+        self._settings: dict[str, Any] = {}
+        self._handovers = Handovers()
 
     @cached_property
     def backend(self) -> Backend:
@@ -85,7 +89,17 @@ class Compiler:
             stack.enter_context(dynamo.fresh_compiler())
             for watcher in self._compilation.watchers:
                 stack.enter_context(watcher(plan, self))
-            return self._run_replayable(plan)
+            return self.run_and_prove(plan)
+
+    def run_and_prove(self, plan: Plan) -> CompiledRun:
+        """With what is already compiled."""
+        compiled = self._run_replayable(plan)
+        if not self._compilation.proves:
+            return compiled
+        instance = partial(self._another_instance, compiled.plan)
+        with configs.patch(self._settings):
+            proof = Prover(compiled, self._handovers, instance, self._turns).prove()
+        return replace(compiled, proof=proof)
 
     def _run_replayable(self, plan: Plan) -> CompiledRun:
         """Keeps as much of the user's own compilation as still lets the other runs draw alike."""
@@ -132,7 +146,9 @@ class Compiler:
         settings |= _EAGER_DRAWS if eager_draws else {}
 
         def run(plan: Plan, pins_draws: bool = False) -> tuple[CompiledRun, list[Recorder]]:
-            with configs.patch({**self._compilation.variant_settings, **settings}):
+            self._settings = {**self._compilation.variant_settings, **settings}
+            listening = self._handovers.listen() if self._compilation.proves else nullcontext()
+            with configs.patch(self._settings), listening:
                 return self._turns.run(partial(self._calls, plan, pins_draws))
 
         def pinned(seed: int) -> Observation:
@@ -195,7 +211,6 @@ class Compiler:
 
     @contextmanager
     def _instance(self, plan: Plan) -> Iterator[Instance]:
-        compilation = self._compilation
         with ExitStack() as stack:
             if plan.bears_modes and not plan.python_state and self._parks():
                 self._supervision.offer("unparked")
@@ -206,11 +221,20 @@ class Compiler:
             else:
                 self._turns.begin("compiled")
                 instance = plan.instance(given={})
-            self._share_configs(instance.module)
-            for edit in compilation.edits:
-                edit(instance.module)
-            instance.forward = self.wrap_entry(compilation.entry)(instance.module, self)
-            yield instance
+            yield self._with_entry(instance)
+
+    def _another_instance(self, plan: Plan, step: int, graphs_run: set[Graph]) -> Instance:
+        """For the code that is compiled already. What it does is not counted."""
+        self._backend.graphs_run, self.tally = graphs_run, Tally()
+        return self._with_entry(plan.instance(step=step))
+
+    def _with_entry(self, instance: Instance) -> Instance:
+        self._share_configs(instance.module)
+        for edit in self._compilation.edits:
+            edit(instance.module)
+        self._handovers.learn(instance.module)
+        instance.forward = self.wrap_entry(self._compilation.entry)(instance.module, self)
+        return instance
 
     def _parks(self) -> bool:
         compilation = self._compilation

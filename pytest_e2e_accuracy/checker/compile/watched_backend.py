@@ -40,6 +40,7 @@ class WatchedBackend:
 
     def __call__(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         sites = plan_dropout(graph, live=self.live_dropout)
+        dynamo.label_with_own_frame(graph)
         self._save(f"graph_{next(self._graph_numbers)}.py", graph.print_readable(False))
         sizes_in, described = dynamo.size_reader(graph.graph), Graph.of(graph, example_inputs)
         recipes: list[Recipe] = []

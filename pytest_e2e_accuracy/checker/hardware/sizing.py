@@ -115,14 +115,17 @@ def estimate(
         "second_look": step * 3 // 2 + 16 * largest,
     }
     needs = {stage: int(size * _FRAGMENTATION) + _WORKSPACE for stage, size in on_card.items()}
+    # The narrow run has a float64 one beside it. No model is made smaller for that.
+    proof = {"proof": needs["eager"] + (reference_device != CPU) * needs["reference"]}
     if device == CPU:
-        return {**needs, "host": kept_on_host + max(4 * parameters, weights + results + wide_step)}
+        run = (results if case.end_to_end_only else step) + wide_step
+        return {**needs, "host": kept_on_host + max(4 * parameters, weights + run)}
     if reference_device == CPU:  # The weights leave the card meanwhile.
         del needs["reference"], needs["comparison"]
         needs["second_look"] += weights
-        return {**needs, "card": max(needs.values()), "host": kept_on_host + wide_step}
+        return {**needs, **proof, "card": max(needs.values()), "host": kept_on_host + wide_step}
     both_runs = int((weights + wide_results + step) * _FRAGMENTATION) + _WORKSPACE
-    return {**needs, "card": max(both_runs, *needs.values()), "host": kept_on_host}
+    return {**needs, **proof, "card": max(both_runs, *needs.values()), "host": kept_on_host}
 
 
 def needs_after_eager(plan: Plan, case: Case, peak: int) -> dict[str, int]:
@@ -155,6 +158,8 @@ def _corrected(
     if measured:
         then = estimate(replace(case, dtype=measured["dtype"]), footprint, device, reference_device)
         peaks = {k: peak * needs[k] / then[k] for k, peak in measured["peaks"].items() if k in then}
+        if "proof" not in peaks and {"reference", "comparison"} <= peaks.keys():
+            peaks["proof"] = peaks["reference"] + peaks["comparison"]
         needs |= _with_margin(peaks)
     return needs
 

@@ -104,6 +104,18 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
     return copy.deepcopy(value, {id(t): function(t) for t in distinct_tensors(value)})
 
 
+def with_same_strides(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
+    """Copy all the memory that a tensor spans, since `to` keeps only dense layouts."""
+    span = tensor.as_strided((_span(tensor.shape, tensor.stride()),), (1,))
+    return copy(span).as_strided(tensor.shape, tensor.stride())
+
+
+def _span(shape: Any, strides: Any) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum(int((size - 1) * stride) for size, stride in zip(shape, strides, strict=True))
+
+
 def is_large(weight: Tensor) -> bool:
     """Worth sharing between runs, and plain enough for that."""
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:

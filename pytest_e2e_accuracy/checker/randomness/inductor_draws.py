@@ -43,19 +43,20 @@ class Recipe:
 
 
 def read_recipes(graph: fx.Graph) -> list[Recipe]:
-    return [_recipe(node) for node in graph.nodes if inductor.is_inductor_draw(node)]
+    return [follow_draw(node)[0] for node in graph.nodes if inductor.is_inductor_draw(node)]
 
 
 def is_seed_request(name: str, arguments: dict[str, Any]) -> bool:
     return name == "inductor_seeds" or (name == "randint" and arguments.get("low") == -(2**63))
 
 
-def _recipe(node: Any) -> Recipe:
-    """Follows a draw through the nodes that came from the same operator of the model."""
+def follow_draw(node: Any) -> tuple[Recipe, list[fx.Node]]:
+    """Through the nodes that came from the same operator of the model, which it also returns."""
     example, (_, seed, distribution, *_) = node.meta["val"], node.args
     size = tuple(example.shape)
     recipe = Recipe(seed.args[1], example.device.type, size, distribution, tuple(range(len(size))))
-    while len(node.users) == 1:
+    chain = [node]
+    while len(node.users) == 1 and not recipe.comparison:
         node = next(iter(node.users))
         if node.target is torch.ops.prims.convert_element_type.default:
             recipe = (
@@ -64,10 +65,11 @@ def _recipe(node: Any) -> Recipe:
         elif node.target is aten.permute.default and _origin(node) in _LAYOUT_KEEPERS:
             recipe = replace(recipe, permutation=tuple(node.args[1]))
         elif node.target in _COMPARISONS and _origin(node) in _MASK_MAKERS:
-            return replace(recipe, comparison=node.target, threshold=node.args[1])
+            recipe = replace(recipe, comparison=node.target, threshold=node.args[1])
         elif node.target is not aten.clone.default:
             break
-    return recipe
+        chain.append(node)
+    return recipe, chain
 
 
 def _origin(node: fx.Node) -> str:

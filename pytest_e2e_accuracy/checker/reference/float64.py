@@ -24,7 +24,7 @@ from pytest_e2e_accuracy.torch_compat.operators import (
     written_arguments,
 )
 
-_WIDER = {
+WIDER = {
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
     torch.float32: torch.float64,
@@ -46,12 +46,12 @@ class _Widening(OperatorMode):
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator is SCALED_PRODUCT and (wide := wide_scaled_product(args, kwargs)) is not None:
             return wide
-        if kwargs.get("dtype") in _WIDER:
-            kwargs = {**kwargs, "dtype": _WIDER[kwargs["dtype"]]}
+        if kwargs.get("dtype") in WIDER:
+            kwargs = {**kwargs, "dtype": WIDER[kwargs["dtype"]]}
         if operator_name(operator) == "to":  # Inside a subclass, it is not yet `_to_copy`.
-            args = map_arguments(lambda a: _WIDER.get(a, a) if type(a) is torch.dtype else a, args)
+            args = map_arguments(lambda a: WIDER.get(a, a) if type(a) is torch.dtype else a, args)
         if not (operator.is_view or is_mutating(operator)) and any(map(_is_narrow, args)):
-            args = map_arguments(lambda a: a.to(_WIDER[a.dtype]) if _is_narrow(a) else a, args)
+            args = map_arguments(lambda a: a.to(WIDER[a.dtype]) if _is_narrow(a) else a, args)
         try:
             return operator(*args, **kwargs)
         except Exception as error:
@@ -85,7 +85,7 @@ def _in_dtype(
     def widen(value: Any) -> Any:
         if id(value) in originals:
             return originals[id(value)]
-        return value.to(_WIDER[value.dtype]) if _is_narrow(value) else value
+        return value.to(WIDER[value.dtype]) if _is_narrow(value) else value
 
     narrow_args, narrow_kwargs = map_leaves(narrow, (args, kwargs))
     result = operator(*narrow_args, **narrow_kwargs)
@@ -96,7 +96,7 @@ def _in_dtype(
 
 
 def _is_narrow(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in _WIDER
+    return isinstance(value, torch.Tensor) and value.dtype in WIDER
 
 
 @contextmanager

@@ -57,9 +57,9 @@ class _ReducedRuns(ReferenceRuns):
     def eager(self) -> Observation:
         return self._reduced(lambda rank: rank.eager())
 
-    def rounded(self, sample: int) -> Observation:
+    def rounded(self, sample: int, reorders_sums: bool = False) -> Observation:
         samples = iter(range(sample * len(self.ranks), (sample + 1) * len(self.ranks)))
-        return self._reduced(lambda rank: rank.rounded(next(samples)))
+        return self._reduced(lambda rank: rank.rounded(next(samples), reorders_sums))
 
     def _reduced(self, run: Callable[[ReferenceRuns], Observation]) -> Observation:
         keys = {f"{name}.grad" for name, _ in self.plan.module.named_parameters()}

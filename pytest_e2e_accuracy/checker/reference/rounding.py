@@ -15,10 +15,12 @@ from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference import tf32
+from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
 from pytest_e2e_accuracy.torch_compat.operators import (
     CAST,
     SOFTMAX_BACKWARD,
     OperatorMode,
+    as_list,
     computes,
     is_mutating,
     map_arguments,
@@ -34,10 +36,11 @@ _REACH_IN_EPS = 0.85
 
 
 @contextmanager
-def random_rounding(precision: Precision, seed: int) -> Iterator[None]:
+def random_rounding(precision: Precision, seed: int, reorders_sums: bool = False) -> Iterator[None]:
+    noise = _RandomRounding(precision, seed, reorders_sums)
     # A fused attention kernel rounds inside, where no noise could be added.
     # The device's own TF32 would count a second time, on top of ours.
-    with unfused_attention(), float32_products(tf32=False), _RandomRounding(precision, seed):
+    with unfused_attention(), float32_products(tf32=False), noise:
         yield
 
 
@@ -51,8 +54,9 @@ class _RandomRounding(OperatorMode):
 
     opens_subclasses = True
 
-    def __init__(self, precision: Precision, seed: int) -> None:
+    def __init__(self, precision: Precision, seed: int, reorders_sums: bool) -> None:
         super().__init__()
+        self._reorders_sums = reorders_sums
         self._narrow = precision.rounded
         self._wide = torch.float64 if torch.float32 in self._narrow else torch.float32
         self._seed = seed
@@ -78,14 +82,14 @@ class _RandomRounding(OperatorMode):
         if self._operands:
             args = self._operands.of(operator_name(operator), args)
         if is_mutating(operator):
-            precise = self._precisely(operator, args, kwargs)
+            precise = self._precisely(operator, args, kwargs, args[0])
             result = operator(*args, **kwargs)
         else:
             result = operator(*args, **kwargs)
-            if not any(map(self._is_rounded, _as_list(result))):
+            if not any(map(self._is_rounded, as_list(result))):
                 return result
-            precise = self._precisely(operator, args, kwargs)
-        outputs = _as_list(result)
+            precise = self._precisely(operator, args, kwargs, result)
+        outputs = as_list(result)
         for output, exact in zip(outputs, precise or [None] * len(outputs), strict=True):
             if self._is_rounded(output):
                 self._round_into(output, exact)
@@ -138,7 +142,9 @@ class _RandomRounding(OperatorMode):
             and value.numel() > 0
         )
 
-    def _precisely(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _precisely(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> Any:
         def widen(value: Any) -> Any:
             # Always a copy: batch norm updates its statistics without saying so.
             if isinstance(value, Tensor) and (value.is_floating_point() or is_mutating(operator)):
@@ -147,9 +153,13 @@ class _RandomRounding(OperatorMode):
             return self._wide if isinstance(value, torch.dtype) and value in self._narrow else value
 
         wide_args = map_arguments(widen, args)
+        if self._reorders_sums and isinstance(args[0], Tensor):
+            sizes = [each.numel() for each in as_list(result) if isinstance(each, Tensor)]
+            generator = self._generator(args[0].device)
+            wide_args = with_summation_noise(operator, wide_args, sizes, generator)
         wide_kwargs = dict(zip(kwargs, map_arguments(widen, kwargs.values()), strict=True))
         try:
-            return _as_list(operator(*wide_args, **wide_kwargs))
+            return as_list(operator(*wide_args, **wide_kwargs))
         except Exception as error:  # Some kernels exist in few dtypes.
             if is_trouble(error):
                 raise
@@ -178,7 +188,3 @@ def _reach(dtype: torch.dtype) -> float:
 def _truncates(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     to_integer = kwargs.get("dtype") in (torch.int32, torch.int64)
     return operator is CAST and to_integer and args[0].is_floating_point()
-
-
-def _as_list(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, list | tuple) else [result]

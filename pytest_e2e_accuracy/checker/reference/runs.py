@@ -128,7 +128,7 @@ class ReferenceRuns:
         observation = self._observe("", self.plan.instance(step=self._step), DropoutThatCopies())
         return {key: seen.traits.aliases for key, seen in observation.items() if seen.traits}
 
-    def rounded(self, sample: int) -> Observation:
+    def rounded(self, sample: int, reorders_sums: bool = False) -> Observation:
         plan = self.plan
         if not plan.bears_modes:
             return {}
@@ -136,7 +136,8 @@ class ReferenceRuns:
         device = self.remarks.reference_device if needs_float64 else None
         instance = plan.instance(device=device, step=self._step)
         try:
-            return self._observe("", instance, random_rounding(plan.precision, seed=sample))
+            noise = random_rounding(plan.precision, sample, reorders_sums)
+            return self._observe("", instance, noise)
         except (RuntimeError, ValueError, AssertionError, ReplayError) as error:
             if is_trouble(error):
                 raise

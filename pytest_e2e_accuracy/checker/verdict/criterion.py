@@ -24,6 +24,8 @@ COARSEST_BOUND = 0.5
 SHARED_FAULT_FACTORS = Distance(tensor=2.0, scale=4.0, row=4.0, column=4.0, element=4.0)
 """Up to this many times a poor eager's error, the compiler cannot be told from eager's kernels."""
 BOTH_NOT_FINITE = "NaN or infinity, in eager too"
+SWAMPED = "rounding alone swamps it"
+EAGER_AS_FAR_OFF = "eager is as far off"
 _CANCELS = "cancels to zero"
 
 
@@ -71,7 +73,7 @@ class Criterion:
             return conclude(Verdict.FAIL, "NaN or infinity")
         if _within(compiled, bound):
             if not resolves:
-                return conclude(Verdict.UNCHECKED, "rounding alone swamps it")
+                return conclude(Verdict.UNCHECKED, SWAMPED)
             return conclude(Verdict.PASS, _CANCELS if cancels else "within sampled rounding")
         if loose and math.isinf(eager.tensor) and not evidence.samples:
             return conclude(
@@ -85,7 +87,7 @@ class Criterion:
             factors = zip(SHARED_FAULT_FACTORS, _steadied(eager), strict=True)
             shared = Distance(*(self.tolerance * factor * error for factor, error in factors))
             if _within(compiled, _larger(bound, shared)):
-                return conclude(Verdict.UNCHECKED, "eager is as far off")
+                return conclude(Verdict.UNCHECKED, EAGER_AS_FAR_OFF)
         return conclude(Verdict.FAIL, "")
 
     def eager_runs_differ(self, evidence: Evidence, between: Distance) -> bool:

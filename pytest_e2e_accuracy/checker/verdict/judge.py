@@ -16,8 +16,13 @@ from pytest_e2e_accuracy.checker.model.traits import broken_promise
 from pytest_e2e_accuracy.checker.reference.runs import ReferenceRuns
 from pytest_e2e_accuracy.checker.verdict import accumulation
 from pytest_e2e_accuracy.checker.verdict.comparison import REFERENCE_NOT_FINITE, Suspect, compare
-from pytest_e2e_accuracy.checker.verdict.criterion import BOTH_NOT_FINITE, Criterion
-from pytest_e2e_accuracy.result import Finding, Status, Verdict
+from pytest_e2e_accuracy.checker.verdict.criterion import (
+    BOTH_NOT_FINITE,
+    EAGER_AS_FAR_OFF,
+    SWAMPED,
+    Criterion,
+)
+from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof, Status, Verdict
 
 SAMPLES = 16
 SAMPLES_FOR_A_NEAR_MISS = 64
@@ -25,6 +30,9 @@ SAMPLES_FOR_A_NEAR_MISS = 64
 _NEAR_MISS = 2.5
 _SAMPLES_FOR_UNCHECKED = 4
 _SOUND_AT_AN_EDGE = 0.1
+_MOST_UNCHECKED = 0.5
+_MOST_NOISY = 0.2
+"""Of the keys, unless graphs and kernels are proved: the other keys are then blunt too."""
 _SEVERITY = {Verdict.PASS: 0, Verdict.UNCHECKED: 1, Verdict.FAIL: 2}
 
 
@@ -38,6 +46,7 @@ class Judgement:
     main_output: str | None = None
     other_strides: list[str] = field(default_factory=list)
     has_eagers_bits: bool = False
+    proof: Proof = NO_PROOF
 
     def add(self, finding: Finding) -> None:
         """Each key keeps the worse of its calls."""
@@ -50,7 +59,7 @@ class Judgement:
     def status(self) -> tuple[Status, str]:
         if self.unstable:
             return Status.EAGER_TWO_RUNS_DIFFER, f"two eager runs differ on {some(self.unstable)}"
-        if self.keys(Verdict.FAIL):
+        if self.keys(Verdict.FAIL) or self.proof.places:
             return Status.FAIL_ACCURACY, ""
         unchecked = self.keys(Verdict.UNCHECKED)
         for cause in (REFERENCE_NOT_FINITE, BOTH_NOT_FINITE):
@@ -58,12 +67,13 @@ class Judgement:
                 return Status.INCONCLUSIVE, f"{cause}: {some(keys)}"
         if not self.computed:
             return Status.INCONCLUSIVE, "the model returns and changes nothing that can be checked"
-        if 2 * len(unchecked) > len(self.computed):
-            share = f"{len(unchecked)} of {len(self.computed)} keys could not be checked"
-            return (
-                Status.INCONCLUSIVE,
-                f"{share}; {unchecked[0]}: {self.findings[unchecked[0]].note}",
-            )
+        noisy = [key for key in unchecked if self.findings[key].note in (SWAMPED, EAGER_AS_FAR_OFF)]
+        if self.proof.is_whole:
+            unchecked, noisy = [key for key in unchecked if key not in noisy], []
+        for keys, most in ((unchecked, _MOST_UNCHECKED), (noisy, _MOST_NOISY)):
+            if len(keys) > most * len(self.computed):
+                share = f"{len(keys)} of {len(self.computed)} keys could not be checked"
+                return Status.INCONCLUSIVE, f"{share}; {keys[0]}: {self.findings[keys[0]].note}"
         if self.main_output in unchecked:
             note = self.findings[self.main_output].note
             return Status.INCONCLUSIVE, f"{self.main_output} could not be checked: {note}"
@@ -75,8 +85,9 @@ def judge(
     reference_runs: Sequence[ReferenceRuns],
     criterion: Criterion,
     turns: Turns,
+    proof: Proof = NO_PROOF,
 ) -> Judgement:
-    judgement = Judgement(main_output=main_output(compiled[0]))
+    judgement = Judgement(main_output=main_output(compiled[0]), proof=proof)
     for runs in reference_runs:
         turns.run(partial(_judge_call, compiled, runs, criterion, judgement, turns))
         if runs.call == 0:
@@ -122,7 +133,7 @@ def _judge_call(
         del eager, reference
         if suspects := {key: o for key, o in outcomes.items() if not isinstance(o, Finding)}:
             turns.begin("second_look")
-            unstable = _second_look(suspects, runs)
+            unstable = _second_look(suspects, runs, judgement.proof.is_whole)
             judgement.unstable += [] if edge else unstable
     for outcome in outcomes.values():
         finding = outcome if isinstance(outcome, Finding) else outcome.finding()
@@ -203,7 +214,9 @@ def _broken_promise(
     )
 
 
-def _second_look(suspects: Mapping[str, Suspect], runs: ReferenceRuns) -> list[str]:
+def _second_look(
+    suspects: Mapping[str, Suspect], runs: ReferenceRuns, is_proved: bool
+) -> list[str]:
     """Gives each suspect the samples that it needs. Returns the keys that eager cannot repeat."""
     again = _changed_in_eager(suspects, runs)
     # Sums in a changing order leave float64 alone. Anything else would pass for rounding.
@@ -211,7 +224,9 @@ def _second_look(suspects: Mapping[str, Suspect], runs: ReferenceRuns) -> list[s
         return erratic
     pending = dict(suspects)
     for sample in range(SAMPLES_FOR_A_NEAR_MISS):
-        observation = runs.rounded(sample)
+        observation = runs.rounded(
+            sample, reorders_sums=is_proved and sample >= _SAMPLES_FOR_UNCHECKED
+        )
         for key, suspect in pending.items():
             suspect.add_sample(runs.value(observation, key) if observation else None)
         del observation

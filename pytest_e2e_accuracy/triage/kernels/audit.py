@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.torch_compat import inductor, operators
+from pytest_e2e_accuracy.torch_compat.generated import GeneratedCode
 from pytest_e2e_accuracy.torch_compat.inductor_ir import (
     BufferReader,
     Buffers,
@@ -24,7 +25,6 @@ from pytest_e2e_accuracy.torch_compat.inductor_ir import (
 )
 from pytest_e2e_accuracy.triage.journal import Journal
 from pytest_e2e_accuracy.triage.kernels.blame import Blame, Fault
-from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode
 from pytest_e2e_accuracy.triage.kernels.interpreter import is_the_models
 from pytest_e2e_accuracy.triage.kernels.recording import Launch, Recording, snapshot
 from pytest_e2e_accuracy.triage.kernels.replay import BufferValue, Replay

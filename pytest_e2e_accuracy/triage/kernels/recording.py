@@ -12,8 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.model.tensors import with_same_strides
 from pytest_e2e_accuracy.torch_compat import operators
-from pytest_e2e_accuracy.triage.kernels.generated import GeneratedCode, Kernel, Parameter
+from pytest_e2e_accuracy.torch_compat.generated import GeneratedCode, Kernel, Parameter
 from pytest_e2e_accuracy.triage.portable import was_overrun, with_guard
 
 
@@ -113,18 +114,6 @@ def _tensors(kernel: Kernel, args: tuple[Any, ...]) -> list[tuple[int, Tensor, P
 
 def snapshot(tensor: Tensor) -> Tensor:
     return with_same_strides(tensor.detach(), lambda span: span.to("cpu", copy=True))
-
-
-def with_same_strides(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
-    """Copy all the memory that a tensor spans, since `to` keeps only dense layouts."""
-    span = tensor.as_strided((_span(tensor.shape, tensor.stride()),), (1,))
-    return copy(span).as_strided(tensor.shape, tensor.stride())
-
-
-def _span(shape: Any, strides: Any) -> int:
-    if 0 in shape:
-        return 0
-    return 1 + sum(int((size - 1) * stride) for size, stride in zip(shape, strides, strict=True))
 
 
 def _allocate(device: str, *layout: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.precision import unit_of
+from pytest_e2e_accuracy.checker.model.tensors import with_same_strides
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.verdict import limits
 from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
@@ -21,7 +22,6 @@ from pytest_e2e_accuracy.torch_compat import operators
 from pytest_e2e_accuracy.torch_compat.dynamo import example_size
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
 from pytest_e2e_accuracy.torch_compat.operators import is_mutating
-from pytest_e2e_accuracy.triage.kernels.recording import with_same_strides
 
 _NOISY_RUNS = 3
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)

@@ -33,7 +33,7 @@ class Kernel:
 
 class GeneratedCode:
     def __init__(self, text: str) -> None:
-        tree = ast.parse(text)
+        tree = self.tree = ast.parse(text)
         lines = text.split("\n")
         found = (_kernel(statement, lines) for statement in tree.body)
         self.kernels = {kernel.name: kernel for kernel in found if kernel}

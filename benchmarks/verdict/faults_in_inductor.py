@@ -1,0 +1,67 @@
+"""Plants small faults in real Inductor's graphs and lowerings, and counts those that are caught.
+
+python -m benchmarks.verdict.faults_in_inductor FOLDER
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+
+from benchmarks.verdict import sweep
+from benchmarks.verdict.inductor_faults import GAINS, Planter
+from benchmarks.verdict.sweep import Record
+from pytest_e2e_accuracy.case import DTYPES, Case
+
+MODELS = ("BertForMaskedLM", "DistillGPT2", "T5Small", "Qwen/Qwen3-0.6B")
+
+
+def measure(case: Case, sites: int) -> list[Record]:
+    """The first record is of the run with every fault switched off."""
+    counts = {"precision": (sites + 1) // 2, "graph": sites, "kernel": sites}
+    planter = Planter(case.device, counts, case.seed)
+    with planter.planting(), sweep.one_compilation(case) as compiler:
+        plan = sweep.plan_of(case)
+        sound = sweep.judged(plan, compiler.run_and_prove)
+        records = [{"kind": "none", "status": sound.status, "attempt": sound.to_json()}]
+        for site in planter.sites:
+            with planter.switched_on(site):
+                compiled = compiler.run_and_prove(plan)
+                places = compiled.proof.places
+                # A place alone fails the case, and a second look takes long.
+                is_caught = bool(places or sweep.judged(plan, lambda _, c=compiled: c).failures)
+            first = asdict(places[0]) if places else None
+            records.append({**asdict(site), "caught": is_caught, "place": first})
+    return records
+
+
+def report(records: Sequence[Record]) -> Iterator[str]:
+    yield "| dtype | " + " | ".join(GAINS) + " |"
+    yield "|---" * (1 + len(GAINS)) + "|"
+    for dtype in DTYPES:
+        kinds = [[r for r in records if (r["dtype"], r["kind"]) == (dtype, k)] for k in GAINS]
+        if any(kinds):
+            cells = (f"{sum(r['caught'] for r in each)} of {len(each)}" for each in kinds)
+            yield f"| {dtype} | {' | '.join(cells)} |"
+    placed = [record for record in records if record.get("place")]
+    named = sum(r["operator"] in r["place"]["operators"] for r in placed)
+    yield f"\n{len(placed)} had a place, and {named} of those named the operator.\n"
+    for record in records:
+        name = f"{record['model']} {record['dtype']} {record['mode']}"
+        if record["kind"] == "none" and record["status"] != "pass":
+            yield f"{name} with no fault: {record['status']}"
+        elif record["kind"] != "none" and not record["caught"]:
+            yield f"{name}: missed {record['kind']} {record['direction']} {record['operator']}"
+
+
+def main() -> None:
+    parser = sweep.parser(__doc__, MODELS)
+    parser.add_argument("--sites", type=int, default=8, help="of each kind, in each graph")
+    options = parser.parse_args()
+    sweep.run(options, partial(measure, sites=options.sites))
+    print("\n".join(report(list(sweep.load(options.folder)))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Two checks in which rounding does not pile up: of the final graphs, and of each kernel."""

@@ -1,0 +1,129 @@
+"""Runs a piece of a graph node by node: in float64, with rounding noise, or as it is written."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
+from pytest_e2e_accuracy.checker.model.tensors import with_same_strides
+from pytest_e2e_accuracy.checker.proof.draws import Draws, dropped, is_random
+from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
+from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
+from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
+from pytest_e2e_accuracy.torch_compat.operators import as_list, computes, is_mutating
+
+_AMPLIFICATION = 1.5
+"""A kernel rounds at fewer nodes than a sample does, so less is needed than for a whole model."""
+
+
+class AsWritten:
+    def __init__(self, draws: Draws) -> None:
+        self._draws, self._graph = draws, draws.graph
+        self.on_value: Callable[[fx.Node, Any], None] = lambda node, value: None
+
+    def run(self, piece: Piece, given: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
+        """Looks each given value up once, as late as it can."""
+        last_users = {used: node for node in piece.nodes for used in node.all_input_nodes}
+        done_with = defaultdict(list)
+        for used in set(piece.nodes) - set(piece.wanted):
+            done_with[last_users.get(used, used)].append(used)
+        values: dict[fx.Node, Any] = {}
+
+        def value_of(node: fx.Node) -> Any:
+            if node not in values:
+                values[node] = self._take(given[node], self._graph.is_changed(node))
+            return values[node]
+
+        for node in piece.nodes:
+            if node in piece.done:
+                values[node] = value_of(node.all_input_nodes[0])
+            elif node not in piece.given:
+                values[node] = self._evaluate(node, value_of)
+                self.on_value(node, values[node])
+            for used in done_with[node]:
+                values.pop(used, None)
+        return {node: value_of(node) for node in piece.wanted}
+
+    def _evaluate(self, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+        if node.op == "get_attr":
+            return self._take(operator.attrgetter(str(node.target))(self._graph.module), True)
+        if node in self._graph.recipes:
+            return self._take(self._draws.of_kernel(node), False)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+        if is_random(node.target):
+            drawn = self._take(self._draws.of_library(node), True)
+            if name_of(node) == "native_dropout":
+                return dropped(args[0], drawn, *args[1:])  # type: ignore[arg-type]
+            return args[0].copy_(drawn) if is_mutating(node.target) else drawn  # type: ignore[union-attr]
+        if node.target is operator.getitem or _is_about_sizes(node):
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        return self._call(node, args, kwargs)
+
+    def _take(self, value: Any, is_changed: bool) -> Any:
+        return with_same_strides(value, Tensor.clone) if is_changed and _is_dense(value) else value
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        try:
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        except Exception as error:
+            if is_trouble(error):
+                raise
+            raise OutOfReachError(f"{node.target} cannot be run alone") from error
+
+
+class InFloat64(AsWritten):
+    def __init__(self, draws: Draws, wide: Wide) -> None:
+        super().__init__(draws)
+        self._wide = wide
+
+    def _take(self, value: Any, is_changed: bool) -> Any:
+        if _is_dense(value) and self._wide.of(value.dtype) != value.dtype:
+            return with_same_strides(value, self._wide.of)
+        return super()._take(self._wide.of(value) if _is_dense(value) else value, is_changed)
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        return self._wide.call(node.target, args, kwargs)
+
+
+class WithNoise(InFloat64):
+    """Each node may round to its dtype, and each sum may add up in any order."""
+
+    def __init__(self, draws: Draws, wide: Wide, seed: int) -> None:
+        super().__init__(draws, wide)
+        self._generator = torch.Generator(wide.device).manual_seed(seed)
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        examples = as_list(node.meta.get("val"))
+        if not (name_of(node) and computes(node.target)):
+            return super()._call(node, args, kwargs)
+        sizes = [math.prod(self._draws.size_of(e.shape)) for e in examples if _is_dense(e)]
+        args = with_summation_noise(node.target, args, sizes, self._generator)
+        result = super()._call(node, args, kwargs)
+        for value, example in zip(as_list(result), examples, strict=False):
+            if _is_dense(value) and value.dtype == torch.float64 and _is_dense(example):
+                self._round(value, example.dtype)
+        return result
+
+    def _round(self, value: Tensor, dtype: torch.dtype) -> None:
+        """What needs no rounding gets no noise, which keeps masks and maxima exact."""
+        if value.device != self._generator.device or 0 in value.stride():
+            return
+        reach = _AMPLIFICATION * torch.finfo(dtype).eps / 2
+        noise = torch.empty_like(value).uniform_(-reach, reach, generator=self._generator)
+        value.add_(noise.mul_(value).masked_fill_(value.to(dtype) == value, 0))
+
+
+def _is_about_sizes(node: fx.Node) -> bool:
+    home = getattr(node.target, "__module__", "")
+    return home in ("_operator", "math", "builtins") or "sym_" in str(node.target)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided

@@ -1,0 +1,106 @@
+"""Which piece of its graph each step of Inductor's wrapper has to compute."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, fx
+
+from pytest_e2e_accuracy.checker.proof.draws import is_random
+from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph, Piece, name_of
+from pytest_e2e_accuracy.torch_compat.inductor_ir import Buffers, Content
+from pytest_e2e_accuracy.torch_compat.wrapper import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    steps: list[Step]
+    """The last writes the results. The others made what no node stands for, as half of a sum."""
+    results: dict[str, Content]
+    piece: Piece
+    sources: dict[fx.Node, str]
+    """The buffer of each given node, but for the graph's own inputs."""
+    signature: Hashable
+    """Equal for the calls of one kernel in alike layers."""
+
+
+class KernelPlan:
+    def __init__(self, graph: FinalGraph, buffers: Buffers, steps: list[Step]) -> None:
+        self._graph, self._buffers = graph, buffers
+        whole = {name: c for name, c in buffers.contents.items() if not c.partial_sums}
+        self._contents = {
+            name: content
+            for name, content in (whole | buffers.finals).items()
+            if isinstance(content.node.meta.get("val"), Tensor)
+            and content.node not in graph.within_draws
+            and "empty" not in name_of(content.after)
+        }
+        self._writers: dict[str, list[Step]] = {}
+        last = {name: step for step in steps for name in step.writes}
+        self._ready: dict[str, Content] = {}
+        self._of_libraries: dict[fx.Node, str] = {}
+        self.tasks: dict[Step, Task] = {}
+        self.steps = []
+        """All but those that only draw."""
+        for step in steps:
+            final = {n: self._contents[n] for n in step.writes if n in self._contents}
+            final = {name: content for name, content in final.items() if last[name] is step}
+            results = {name: c for name, c in final.items() if not _is_drawn(c.after)}
+            if results:
+                self.tasks[step] = self._task(step, results)
+            if results or not (final or "randint" in step.name):
+                self.steps.append(step)
+            self._ready |= final
+            self._of_libraries |= {c.node: n for n, c in final.items() if not step.source}
+            for name in step.writes:
+                self._writers.setdefault(name, []).append(step)
+
+    def _task(self, step: Step, results: dict[str, Content]) -> Task:
+        read, steps = self._reads(results)
+        order = self._graph.order
+        start = max(order[content.after] for content in results.values())
+        # A kernel may compute a value anew, unrounded, though it is stored. But not a library's.
+        usable = {**self._of_libraries, **{self._ready[name].node: name for name in read}}
+        changed = ((node, self._ready[name].after) for node, name in usable.items())
+        known = {node: after for node, after in changed if order[after] <= start}
+        for content in results.values():
+            known.pop(content.node, None)
+        piece = self._graph.piece(results.values(), known)
+        sources = {node: usable[node] for node in piece.given if node in known}
+        steps = [*dict.fromkeys(steps), step]
+        code = tuple((each.source or each.name, each.arguments) for each in steps)
+        return Task(steps, results, piece, sources, (code, *_outline(piece)))
+
+    def _reads(self, results: dict[str, Content]) -> tuple[list[str], list[Step]]:
+        """The nearest buffers that hold a node, and the steps that wrote those on the way."""
+        read, steps, pending, seen = [], list[Step](), list(results), set(results)
+        while pending:
+            name = pending.pop()
+            if name in self._ready:
+                read.append(name)
+                continue
+            steps += self._writers.get(name, [])
+            sources = sorted(self._buffers.reads.get(name, set()) - seen)
+            seen.update(sources)
+            pending += sources
+        return read, steps
+
+
+def _is_drawn(node: fx.Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return is_random(source.target) or name_of(source) == "inductor_seeds"
+
+
+def _outline(piece: Piece) -> Iterator[str]:
+    """A kernel that is right for one piece is wrong for another."""
+    numbers = {node: number for number, node in enumerate(piece.nodes)}
+    for node in piece.nodes:
+        example = node.meta.get("val")
+        layout = (example.shape, example.dtype) if isinstance(example, Tensor) else None
+        if node in piece.given or node.op == "get_attr":
+            yield str(layout)
+        else:
+            arguments = fx.map_arg((node.args, node.kwargs), lambda n: numbers.get(n, -1))
+            yield f"{node.target}{arguments}"

@@ -1,0 +1,55 @@
+"""Shadows with the little rounding that a right graph may have in it for good."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pytest_e2e_accuracy.attribution import runs_their_code
+from pytest_e2e_accuracy.checker.proof.shadows import Shadows
+from pytest_e2e_accuracy.checker.proof.wide import Wide
+from pytest_e2e_accuracy.torch_compat import operators
+
+_NUDGE = 2.0**-30
+
+
+class FoldedShadows(Shadows):
+    """A compiler may fold a constant in its own dtype, and a tie may fall into either bucket."""
+
+    def __init__(self, wide: Wide, weights: Iterable[Tensor]) -> None:
+        super().__init__(wide, weights)
+        self._constants = WeakIdKeyDictionary()
+        self._generator = torch.Generator(wide.device).manual_seed(0)
+
+    @runs_their_code
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        sources = [each for each in operators.leaves((args, kwargs)) if isinstance(each, Tensor)]
+        name = operators.operator_name(operator)
+        takes_values = not (name.endswith("_like") or name.startswith(("new_", "lift_fresh")))
+        is_constant = not takes_values or all(map(self._is_constant, sources))
+        result = super().call(operator, args, kwargs)
+        if self.gap or not isinstance(result, Tensor) or result.layout != torch.strided:
+            return result
+        if is_constant and result.numel() and (result == result.flatten()[0]).all():
+            self._constants[result.untyped_storage()] = True
+            self.attach(result, result.clone())
+        elif not operator.is_view:
+            self._constants.pop(result.untyped_storage(), None)
+        return result
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.untyped_storage() in self._constants
+
+    def _compute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dtype = kwargs.get("dtype") or torch.float64
+        is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+        has_buckets = is_float8 or operators.operator_name(operator) == "round"
+        if has_buckets and isinstance(args[0], Tensor) and args[0].dtype == torch.float64:
+            value = args[0]
+            nudge = torch.empty_like(value).uniform_(-_NUDGE, _NUDGE, generator=self._generator)
+            args = (value.addcmul(value, nudge), *args[1:])
+        return super()._compute(operator, args, kwargs)

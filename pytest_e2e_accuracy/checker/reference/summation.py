@@ -1,0 +1,62 @@
+"""What another order of adding does to a sum in float32."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_e2e_accuracy.torch_compat.operators import is_mutating, operator_name
+
+_REDUCES = re.compile(r"sum|mean|var|avg_pool|_norm|softmax")
+_ADDS = re.compile(r"(add|sub|rsub|fma)$")
+_SCATTERS = re.compile(r"index_put|index_add|scatter_(add|reduce)|embedding_dense_backward")
+_STEP = 2.0**-23
+_LONGEST_RUN = 4096
+"""Inductor's C++ starts a new partial sum after so many terms."""
+
+
+def with_summation_noise(
+    operator: Any, args: tuple[Any, ...], sizes: list[int], generator: torch.Generator
+) -> tuple[Any, ...]:
+    """`sizes` counts the elements of each of the operator's results.
+
+    A running sum of n terms is off by as much as if each term were, by about sqrt(n) roundings.
+    Unlike the result's own rounding, that does not shrink where the terms cancel.
+    """
+    name = operator_name(operator)
+    is_scatter = bool(_SCATTERS.search(name))
+    if not (is_scatter or _ADDS.match(name) or _REDUCES.search(name)):
+        return args
+    results = min(filter(None, sizes), default=1)
+
+    def noisy(value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.is_floating_point() and value.numel()):
+            return value
+        if value.device != generator.device or value.layout != torch.strided:
+            return value
+        terms = value.numel() // value.size(-1) if is_scatter and value.ndim else 0
+        noise = _noise(value, max(1, terms, value.numel() // results), generator)
+        is_exact = (value == value.round()) | value.isinf()
+        return torch.where(is_exact, value, value.addcmul(value, noise))
+
+    kept = int(is_mutating(operator))
+    return (*args[:kept], *map(noisy, args[kept:]))
+
+
+def _noise(value: Tensor, terms: int, generator: torch.Generator) -> Tensor:
+    # A step of one size, so that each near-tie is tipped in half of the samples.
+    signs = torch.empty_like(value).bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
+    noise = signs.mul_(_STEP * math.sqrt(terms))
+    if terms == 1:
+        return noise
+    # Equal terms, as behind an average pool, are all rounded the same way, and that adds up.
+    repeats = torch.zeros_like(value, dtype=torch.bool)
+    for axis in (axis for axis, size in enumerate(value.shape) if size > 1):
+        repeats |= value == value.roll(1, axis)
+    pitch = torch.empty((), device=value.device).uniform_(2**10, 2**11, generator=generator)
+    drift = (value.frexp().mantissa * pitch).sin_().mul_(_STEP * min(terms, _LONGEST_RUN) / 4)
+    return noise.add_(drift.masked_fill_(~repeats, 0))
