@@ -115,7 +115,7 @@ class Planter:
 
     def _scale_in_graph(self, module: fx.GraphModule, node: fx.Node, site: Site) -> None:
         graph, example, users = module.graph, node.meta["val"], list(node.users)
-        module.planted_gains = self._gains
+        module.register_buffer("planted_gains", self._gains)
 
         def add(target: Any, *args: Any) -> fx.Node:
             added = graph.call_function(target, args)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from pytest_e2e_accuracy.torch_compat.generated import GeneratedCode
 
-_ONLY_MEMORY = re.compile(
-    r"assert_|empty_strided|reinterpret_tensor|alloc_from_pool|copy_(if_)?misaligned|get_raw_stream"
-)
-_LIBRARY = re.compile(r"extern_kernels\.|torch\.ops\.|aten\.|workspace_\d+\[")
+_LIBRARY = re.compile(r"extern_kernels\.|torch\.ops\.|aten\.")
 _IN_PLACE = re.compile(r"[a-z\d]_(\.\w+)?$")
+_PART = re.compile(r"(buf\d+|workspace_\d+)\[")
 _HOOK = "_after_step"
 
 
@@ -26,9 +24,10 @@ class Step:
     name: str
     source: str
     """Empty for a library."""
-    last_statement: ast.stmt
-    writes: list[str] = field(default_factory=list)
-    arguments: str = ""
+    statement: ast.stmt
+    writes: dict[str, str]
+    """Each buffer, with the expression that gives it just after the call."""
+    arguments: str
     """All but the buffers' names."""
 
 
@@ -51,7 +50,7 @@ class Wrapper:
     def with_hook(self, hook: Callable[[Step, Mapping[str, Any]], None]) -> Callable[..., Any]:
         """A copy of `call` that shows each step what it has just written."""
         assert self._function
-        numbers = {step.last_statement: number for number, step in enumerate(self.steps)}
+        numbers = {step.statement: number for number, step in enumerate(self.steps)}
 
         def hooked(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             for statement in body:
@@ -61,7 +60,7 @@ class Wrapper:
                     continue
                 yield statement
                 if (number := numbers.get(statement)) is not None:
-                    names = ", ".join(f"{n}={n}" for n in dict.fromkeys(self.steps[number].writes))
+                    names = ", ".join(map("=".join, self.steps[number].writes.items()))
                     yield from ast.parse(f"{_HOOK}({number}, {names})").body
 
         def after(number: int, **written: Any) -> None:
@@ -76,10 +75,10 @@ class Wrapper:
 
     def _read(self, statement: ast.stmt) -> None:
         match statement:
-            case ast.Assign([ast.Name(part)], ast.Subscript(ast.Name(whole))):
-                if self.steps and whole in self.steps[-1].writes:
-                    self.steps[-1].writes.append(part)
-                    self.steps[-1].last_statement = statement
+            case ast.Assign([ast.Name(name)], value) if part := _PART.match(ast.unparse(value)):
+                # One of a library's results, or the sum of a kernel's partial ones.
+                if step := next((s for s in reversed(self.steps) if part[1] in s.writes), None):
+                    step.writes[name] = step.writes[part[1]] + part.string.removeprefix(part[1])
             case ast.Assign([ast.Name(result)], ast.Call() as call):
                 self._add(statement, call, [result])
             case ast.Expr(ast.Call() as call):
@@ -90,7 +89,7 @@ class Wrapper:
         if kernel := self._code.kernels.get(name):
             pairs = zip(call.args, kernel.parameters, strict=False)
             written = [arg for arg, p in pairs if p.is_written and not p.is_only_loaded]
-        elif _LIBRARY.match(name) and not _ONLY_MEMORY.search(name):
+        elif _LIBRARY.match(name) and "assert" not in name:
             written = [keyword.value for keyword in call.keywords if keyword.arg == "out"]
             written += call.args[:1] if _IN_PLACE.search(name) else []
         else:
@@ -98,7 +97,8 @@ class Wrapper:
         writes += [arg.id for arg in written if isinstance(arg, ast.Name)]
         constants = (node.value for node in ast.walk(call) if isinstance(node, ast.Constant))
         source = kernel.source if kernel else ""
-        self.steps.append(Step(name, source, statement, writes, repr(list(constants))))
+        buffers = {buffer: buffer for buffer in writes}
+        self.steps.append(Step(name, source, statement, buffers, repr(list(constants))))
 
 
 def _flat(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -1,5 +1,7 @@
 """All three runs get the compiled run's random numbers."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -128,3 +130,19 @@ def test_inductor_still_fuses_attention_in_training():
     assert (attempt.status, attempt.dropout, attempt.size) == ("pass", "live", "tiny")
     assert attempt.compilation["fuse_attention"] > 0
     assert set(attempt.attention) == {"eager", "compiled", "reference"}
+
+
+@pytest.mark.parametrize(("strays", "status"), [(1, "pass"), (50, "inconclusive")])
+def test_a_kernel_may_drop_a_stray_element_at_the_vanishing_rate(strays, status):
+    """As CUDA's does in every call of a large model."""
+
+    def straying(x, rate, train):
+        mask = torch.arange(x.numel()).view(x.shape) >= strays
+        return x * mask, mask
+
+    model = Model(lambda model, x: torch.dropout(model.linear(x).softmax(-1), 0.1, True))
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("native_dropout", straying, "CPU")
+        attempt = check(model, torch.randn(8, 24), backend="aot_eager", mode="training")
+    assert attempt.status == status

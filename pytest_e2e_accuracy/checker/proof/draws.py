@@ -15,6 +15,7 @@ from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph, name_of
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import VANISHING_RATE
 from pytest_e2e_accuracy.checker.randomness.inductor_draws import is_seed_request
+from pytest_e2e_accuracy.checker.randomness.tape import undo_stray_drops
 from pytest_e2e_accuracy.torch_compat.operators import OperatorMode, named_arguments, operator_name
 
 
@@ -44,8 +45,9 @@ class Draws(OperatorMode):
         result = operator(*args, **kwargs)
         if is_random(operator) or operator_name(operator) == "inductor_seeds":
             name = operator_name(operator)
+            undo_stray_drops(name, arguments := named_arguments(operator, args, kwargs), result)
             drawn = result[1] if name == "native_dropout" else result
-            if is_seed_request(name, named_arguments(operator, args, kwargs)):
+            if is_seed_request(name, arguments):
                 self._seeds[drawn.device.type] = drawn.clone()
             elif isinstance(drawn, Tensor):
                 self._drawn[tuple(drawn.shape)].append(drawn.clone())
@@ -56,14 +58,14 @@ class Draws(OperatorMode):
         if recipe.threshold == VANISHING_RATE:
             return torch.ones(self.size_of(example.shape), dtype=torch.bool, device=example.device)
         if (seeds := self._seeds.get(recipe.device_type)) is None:
-            raise OutOfReachError("a graph draws from seeds that it is given")
+            raise OutOfReachError("the seeds of a graph were not seen")
         sized = replace(recipe, size=self.size_of(recipe.size))
         return sized.regenerate(seeds, seeds.device).to(example.dtype)
 
     def of_library(self, node: fx.Node) -> Tensor:
         """Draws of one shape come in the graph's order."""
-        if name_of(node) == "inductor_seeds":
-            raise OutOfReachError("a graph keeps its seeds for later")
+        if name_of(node).startswith("inductor_"):
+            raise OutOfReachError("backward draws again from the seeds of forward")
         shape = self._shape(node)
         draws = (n for n in self.graph.order if is_random(n.target) and self._shape(n) == shape)
         number = [n for n in draws if not name_of(n).startswith("inductor")].index(node)

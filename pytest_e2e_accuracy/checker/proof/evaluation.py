@@ -64,7 +64,21 @@ class AsWritten:
             return args[0].copy_(drawn) if is_mutating(node.target) else drawn  # type: ignore[union-attr]
         if node.target is operator.getitem or _is_about_sizes(node):
             return node.target(*args, **kwargs)  # type: ignore[operator]
+        if name_of(node) in ("view", "_unsafe_view") and isinstance(args[1], list | tuple):
+            return args[0].reshape(args[1])  # type: ignore[union-attr]
+        if name_of(node).startswith("as_strided"):
+            args = (self._as_traced(args[0], node.all_input_nodes[0]), *args[1:])
         return self._call(node, args, kwargs)
+
+    def _as_traced(self, value: Any, node: fx.Node) -> Any:
+        """Values keep whatever strides they come with, until a node counts on the graph's."""
+        example = node.meta["val"]
+        *strides, offset = self._draws.size_of((*example.stride(), example.storage_offset()))
+        if (list(value.stride()), value.storage_offset()) == (strides, offset):
+            return value
+        if offset or 0 in strides or self._graph.is_changed(node):
+            raise OutOfReachError("as_strided reads memory that was laid out in another way")
+        return value.new_empty_strided(value.shape, strides).copy_(value)
 
     def _take(self, value: Any, is_changed: bool) -> Any:
         return with_same_strides(value, Tensor.clone) if is_changed and _is_dense(value) else value
@@ -113,7 +127,7 @@ class WithNoise(InFloat64):
 
     def _round(self, value: Tensor, dtype: torch.dtype) -> None:
         """What needs no rounding gets no noise, which keeps masks and maxima exact."""
-        if value.device != self._generator.device or 0 in value.stride():
+        if value.device.type != self._generator.device.type or 0 in value.stride():
             return
         reach = _AMPLIFICATION * torch.finfo(dtype).eps / 2
         noise = torch.empty_like(value).uniform_(-reach, reach, generator=self._generator)

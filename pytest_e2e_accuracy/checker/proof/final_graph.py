@@ -61,7 +61,7 @@ class FinalGraph:
         self._owners[node] = self._owners[sources[0]] if shares and sources else node
         for written in _first_argument(node) if writes else ():
             self.changes[self._owners[written]].append(node)
-        if inductor.is_inductor_draw(node):
+        if inductor.is_inductor_draw(node) and sources[-1].op != "placeholder":
             recipe, chain = follow_draw(node)
             self.recipes[chain[-1]] = recipe
             self.within_draws.update(chain[:-1])

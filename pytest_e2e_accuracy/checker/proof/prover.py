@@ -41,11 +41,6 @@ class Prover:
             # They lean on torch's internals. The end-to-end verdict stands without them.
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             cause = "too little memory" if is_out_of_memory(error) else cause
-            import os
-            import traceback
-
-            if os.environ.get("DBG"):
-                traceback.print_exc()
         self._turns.clear()
         return Proof(gap=f"the checks of graphs and kernels stopped with {cause}")
 

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.proof.draws import dropped, is_random
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
+from pytest_e2e_accuracy.checker.randomness.tape import undo_stray_drops
 from pytest_e2e_accuracy.checker.reference.float64 import WIDER
 from pytest_e2e_accuracy.torch_compat import operators
 from pytest_e2e_accuracy.torch_compat.operators import OperatorMode, operator_name
@@ -83,7 +84,9 @@ class Shadows(OperatorMode):
         if self.gap or operator.is_view or torch.Tag.inplace_view in operator.tags:
             return operator(*args, **kwargs)
         if "empty" in name or is_random(operator):
-            return self._drawn(name, operator(*args, **kwargs), args)
+            result = operator(*args, **kwargs)
+            undo_stray_drops(name, operators.named_arguments(operator, args, kwargs), result)
+            return self._drawn(name, result, args)
         written = list(operators.written_arguments(operator, args, kwargs))
         try:
             exact, changed = self._exactly(operator, args, kwargs, written)

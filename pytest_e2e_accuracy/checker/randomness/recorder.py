@@ -28,6 +28,7 @@ from pytest_e2e_accuracy.checker.randomness.tape import (
     Watcher,
     distribution_of,
     is_vanishing,
+    undo_stray_drops,
 )
 from pytest_e2e_accuracy.torch_compat.operators import named_arguments, operator_name
 
@@ -107,6 +108,7 @@ class Recorder(Watcher):
         if is_seed_request(name, arguments):
             stretch.seeds[drawn.device.type] = (drawn.to("cpu", copy=True), drawn.device)
         elif is_vanishing(name, arguments):
+            undo_stray_drops(name, arguments, result)
             self._spoilt |= arguments["p"] == VANISHING_RATE and not drawn.all()
         elif name in MASK_OPERATORS:
             stretch.draws.append((tuple(drawn.shape), Draw(mask=drawn.bool().cpu().clone())))

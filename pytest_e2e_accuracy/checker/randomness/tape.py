@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 Reading = Literal["keeps high", "keeps low", "draws nothing"]
 """How a backend that draws no mask of its own kind does dropout."""
 MASK_OPERATORS = ("native_dropout", "bernoulli", "bernoulli_")
+_MOST_STRAY = 8
 
 
 class ReplayError(Exception):
@@ -83,6 +84,15 @@ class Watcher(OperatorMode):
 
 def distribution_of(name: str) -> str:
     return name.removesuffix("_like")
+
+
+def undo_stray_drops(name: str, arguments: dict[str, Any], result: Any) -> None:
+    """CUDA's dropout drops one element in 2**25 at any rate, so a large model always loses some."""
+    if name == "native_dropout" and arguments["p"] == VANISHING_RATE:
+        output, mask = result
+        if 0 < mask.numel() - int(mask.count_nonzero()) <= _MOST_STRAY * (1 + mask.numel() / 2**25):
+            output.copy_(torch.where(mask, output, arguments["input"]))
+            mask.fill_(True)
 
 
 def is_vanishing(name: str, arguments: dict[str, Any]) -> bool:

@@ -36,7 +36,7 @@ def with_summation_noise(
     def noisy(value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point() and value.numel()):
             return value
-        if value.device != generator.device or value.layout != torch.strided:
+        if value.device.type != generator.device.type or value.layout != torch.strided:
             return value
         terms = value.numel() // value.size(-1) if is_scatter and value.ndim else 0
         noise = _noise(value, max(1, terms, value.numel() // results), generator)

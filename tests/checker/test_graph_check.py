@@ -1,0 +1,146 @@
+"""The graph in float64, through a backend that hands its graphs over."""
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.nn import functional as F
+
+from pytest_e2e_accuracy import hand_over
+from pytest_e2e_accuracy.checker.proof.attention import unfused
+from tests.checker.support import Model, check
+
+aten = torch.ops.aten
+
+
+def handing_over(forward=None, backward=None):
+    """Each of the two may change its graph first."""
+
+    def compiler(change):
+        def compile_graph(graph, example_inputs):
+            if change:
+                change(graph.graph)
+                graph.recompile()
+            return hand_over(graph, make_boxed_func(graph))
+
+        return compile_graph
+
+    return aot_autograd(fw_compiler=compiler(forward), bw_compiler=compiler(backward))
+
+
+def scaling(target, number, factor=1.005):
+    def change(graph):
+        node = graph.find_nodes(op="call_function", target=target)[number]
+        with graph.inserting_after(node):
+            scaled = graph.call_function(aten.mul.Tensor, (node, factor))
+        scaled.meta = dict(node.meta)
+        node.replace_all_uses_with(scaled, lambda user: user is not scaled)
+
+    return change
+
+
+def deep():
+    def block():
+        return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1))
+
+    return nn.Sequential(*(block() for _ in range(4))), torch.randn(32, 16)
+
+
+def in_training(model, *inputs, **settings):
+    return check(model, *inputs, mode="training", dtype="bfloat16", **settings)
+
+
+def test_a_right_graph_is_as_sharp_in_bfloat16_as_in_float32():
+    attempt = in_training(*deep(), backend=handing_over())
+    assert (attempt.status, attempt.dropout, attempt.places) == ("pass", "live", ())
+    assert attempt.proof.graph_resolution < 1e-4
+    assert attempt.proof.gap == "the backend hands over no kernels"
+
+
+@pytest.mark.parametrize(
+    ("direction", "target", "module"),
+    [("forward", aten.tanh.default, "2.2"), ("backward", aten.tanh_backward.default, "1.2")],
+)
+def test_half_a_percent_fails_in_its_place_though_no_key_shows_it(direction, target, module):
+    attempt = in_training(*deep(), backend=handing_over(**{direction: scaling(target, 2)}))
+    (place,) = attempt.places
+    assert (attempt.status, attempt.failing_keys) == ("fail_accuracy", [])
+    assert (place.part, place.direction, place.module) == ("graph", direction, module)
+    assert place.operators == (str(target.overloadpacket),)
+    assert place.error > 100 * place.allowed
+
+
+def test_the_option_leaves_the_check_out_and_says_so():
+    backend = handing_over(forward=scaling(aten.tanh.default, 2))
+    attempt = in_training(*deep(), backend=backend, end_to_end_only=True)
+    assert (attempt.status, attempt.proof.graph_resolution) == ("pass", None)
+    assert attempt.proof.gap == "only the end-to-end check was asked for"
+
+
+def test_a_backend_that_keeps_its_graphs_says_so():
+    attempt = check(nn.Linear(4, 4), torch.randn(2, 4), backend="aot_eager")
+    assert (attempt.status, attempt.proof.gap) == ("pass", "the backend hands over no graphs")
+
+
+def test_outside_a_check_nothing_changes():
+    assert hand_over(torch.fx.symbolic_trace(nn.Tanh()), torch.tanh) is torch.tanh
+
+
+@torch.compiler.disable
+def routed(x):
+    return x[x[:, 0] > 0].softmax(-1).sum(0)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_float64_goes_on_through_a_graph_break_and_fused_attention(is_wrong):
+    def forward(model, x):
+        heads = model.linear(x).view(1, 8, 3, 8).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return model.linear(routed(mixed.transpose(1, 2).reshape(8, 24)) * x)
+
+    backend = handing_over(backward=scaling(aten.mm.default, 0) if is_wrong else None)
+    attempt = in_training(Model(forward), torch.randn(8, 24), backend=backend)
+    assert attempt.compilation["graphs"] == 2
+    assert attempt.proof.graph_resolution < 1e-4
+    assert [place.direction for place in attempt.places] == ["backward"] * is_wrong
+
+
+@pytest.mark.parametrize(("value", "status"), [(1.734375, "pass"), (1.75, "fail_accuracy")])
+def test_a_constant_may_be_folded_in_its_own_dtype(value, status):
+    def fold(graph):
+        (root,) = graph.find_nodes(op="call_function", target=aten.sqrt.default)
+        root.target, root.args = aten.full.default, ([], value)
+        root.kwargs = {"dtype": torch.bfloat16}
+
+    def forward(model, x):
+        return model.linear(x) / torch.full((), 3.0, dtype=x.dtype).sqrt()
+
+    backend = handing_over(forward=fold)
+    attempt = check(Model(forward), torch.randn(8, 24), backend=backend, dtype="bfloat16")
+    assert (attempt.status, bool(attempt.places)) == (status, status != "pass")
+    assert attempt.proof.graph_resolution
+
+
+def test_what_has_no_float64_is_a_gap_and_no_failure():
+    model = Model(lambda model, x: model.linear(x).view(torch.int16).float())
+    attempt = check(model, torch.randn(8, 24), backend=handing_over(), dtype="bfloat16")
+    assert (attempt.places, attempt.proof.graph_resolution) == ((), None)
+    assert attempt.proof.gap == "aten.view cannot be run in float64"
+
+
+@pytest.mark.parametrize("settings", [{}, {"is_causal": True}, {"scale": 0.0}, {"attn_mask": 1}])
+def test_unfused_attention_is_torchs_own(settings):
+    query, gradient = torch.randn(2, 2, 4, 5, 8, dtype=torch.float64)
+    key, value = torch.randn(2, 2, 2, 7, 8, dtype=torch.float64)
+    if "attn_mask" in settings:
+        settings = {"attn_mask": torch.randn(2, 1, 5, 7, dtype=torch.float64)}
+        settings["attn_mask"][0, 0, 1] = -torch.inf
+    leaves = [each.clone().requires_grad_() for each in (query, key, value)]
+    expected = F.scaled_dot_product_attention(*leaves, **settings, enable_gqa=True)
+    forward = aten._scaled_dot_product_flash_attention_for_cpu.default
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    output, _ = unfused(forward, (query, key, value), settings)
+    gradients = unfused(backward, (gradient, query, key, value), settings)
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(gradients, list(torch.autograd.grad(expected, leaves, gradient)))

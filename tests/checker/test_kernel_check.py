@@ -1,0 +1,107 @@
+"""Each kernel of real Inductor, on the default device, with faults that can be switched on."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+from benchmarks.verdict import convolutional, sweep
+from benchmarks.verdict.inductor_faults import Planter
+from pytest_e2e_accuracy import Workload, check
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker import pipeline
+from pytest_e2e_accuracy.checker.compile.compilation import Compilation
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
+from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
+from pytest_e2e_accuracy.checker.verdict.criterion import SWAMPED
+from pytest_e2e_accuracy.checker.verdict.judge import Judgement
+from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof, Verdict
+
+DEVICE = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
+def test_faults_in_lowerings_are_found_in_their_kernels():
+    case = Case("", "", "bfloat16", device=DEVICE)
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1))
+    workload = Workload(model, (torch.randn(512, 16),))
+    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
+    plan, planter = pipeline.with_variants(plan, ""), Planter(DEVICE, {"precision": 1, "kernel": 3})
+    with planter.planting(), sweep.one_compilation(case) as compiler:
+        sound = sweep.judged(plan, compiler.run_and_prove)
+        assert (sound.status, sound.proof.is_whole, sound.dropout) == ("pass", True, "live")
+        assert sound.proof.kernels_judged == sound.proof.kernel_calls > 3
+        assert sound.proof.kernel_resolution < 0.01
+        assert len(planter.sites) == 7
+        for site in planter.sites:
+            with planter.switched_on(site):
+                places = compiler.run_and_prove(plan).proof.places
+            assert {(p.part, p.direction) for p in places} == {("kernel", site.direction)}, site
+            assert site.operator in places[0].operators
+            assert places[0].kernel
+
+
+@contextmanager
+def swapped_outputs():
+    """Of the wrapper, so that every kernel and the graph stay right."""
+    generate = PythonWrapperCodegen.generate_return
+
+    def swapped(self, names):
+        generate(self, names[::-1] if len(names) == 2 else names)
+
+    with mock.patch.object(PythonWrapperCodegen, "generate_return", swapped):
+        yield
+
+
+def test_a_fault_in_the_wiring_stays_red():
+    def two_products(x, y):
+        return x @ y, y @ x
+
+    with swapped_outputs():
+        result = check(two_products, tuple(torch.randn(2, 8, 8)), mode="inference")
+    assert result.attempt.proof.is_whole
+    assert sorted(result.failing_keys) == ["output.0", "output.1"]
+
+
+def test_a_kernel_that_alike_layers_share_is_judged_once():
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(6))).eval()
+    real = KernelCheck._judge
+    with mock.patch.object(KernelCheck, "_judge", autospec=True, side_effect=real) as judge:
+        proof = check(model, torch.randn(4, 8)).attempt.proof
+    assert (judge.call_count, proof.kernels_judged, proof.kernel_calls) == (1, 6, 6)
+
+
+@pytest.mark.parametrize(
+    ("noisy", "proof", "status"),
+    [(2, NO_PROOF, "pass"), (3, NO_PROOF, "inconclusive"), (10, Proof(), "pass")],
+)
+def test_noisy_keys_need_the_proof(noisy, proof, status):
+    judgement = Judgement(computed=set("0123456789"), proof=proof)
+    for key in sorted(judgement.computed):
+        finding = Finding(key, "gradient", Verdict.UNCHECKED, note=SWAMPED)
+        judgement.add(finding if int(key) < noisy else replace(finding, verdict=Verdict.PASS))
+    assert judgement.status()[0] == status
+
+
+@pytest.mark.parametrize("count", [500, 4000])
+@pytest.mark.parametrize("kind", ["cancelling", "equal"])
+def test_summation_noise_covers_a_running_sum(kind, count):
+    terms = torch.randn(count, 64) if kind == "cancelling" else torch.randn(64).repeat(count, 1)
+    terms -= terms.mean(0) * (kind == "cancelling")
+    exact, generator = terms.double().sum(0), torch.Generator().manual_seed(0)
+    (noisy,) = with_summation_noise(torch.ops.aten.sum.default, (terms.double(),), [64], generator)
+    assert 1 < (noisy.sum(0) - exact).norm() / (sum(terms) - exact).norm() < 20
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_sound_batch_norm_networks_pass(dtype):
+    case = Case("", "a", dtype, builder=convolutional.__name__, device=DEVICE)
+    with sweep.one_compilation(case) as compiler:
+        for seed in range(6):
+            attempt = sweep.judged(sweep.plan_of(replace(case, seed=seed)), compiler.run_and_prove)
+            assert (attempt.status, attempt.proof.is_whole) == ("pass", True)
