@@ -45,6 +45,11 @@ _FINGERPRINTS = (
     "torch._inductor.runtime.triton_compat:triton_key",
     "torch._inductor.codecache:torch_key",
 )
+_CARD_PROPERTIES = "torch._dynamo.device_interface:caching_worker_device_properties"
+
+
+def import_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
 
 
 def import_compiler() -> None:
@@ -54,6 +59,12 @@ def import_compiler() -> None:
     with suppress(ImportError):
         for module in pkgutil.iter_modules(importlib.import_module(_PATTERNS).__path__):
             importlib.import_module(f"{_PATTERNS}.{module.name}")
+
+
+def forget_card_properties() -> None:
+    """Dynamo keeps them for Inductor, which must get the real objects."""
+    with suppress(ImportError, AttributeError):
+        pkgutil.resolve_name(_CARD_PROPERTIES).clear()
 
 
 def fingerprint_libraries() -> None:

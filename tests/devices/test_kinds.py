@@ -70,10 +70,57 @@ def test_the_fork_server_gets_a_true_count_of_xpus_without_asking_itself():
         torch.xpu.device_count = lambda: asked.append(1) or 0
         jobs.preload("pytest_e2e_accuracy.suites.huggingface")
         torch.xpu.device_count = lambda: asked.append(1) or 3
-        with jobs.counted_elsewhere():
+        with jobs.asked_elsewhere():
             print(torch.xpu.device_count(), len(asked))
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["3", "0"]
+
+
+def test_a_library_that_asks_about_cards_as_it_is_imported_does_not_start_cuda(tmp_path):
+    (tmp_path / "curious.py").write_text(
+        "import torch\n"
+        "from torch._dynamo.device_interface import CudaInterface\n"
+        "from torch.cuda import get_device_properties\n"
+        "CAPABILITY = torch.cuda.get_device_capability(0)\n"
+        "CARD = CudaInterface.Worker.get_device_properties()"
+    )
+    script = """if True:
+        import os, torch
+        from pytest_e2e_accuracy.isolation.child import jobs
+        class Card:
+            major, minor, uuid = 9, 0, (n for n in "no pickle")
+        starts = []
+        torch.cuda._lazy_init = lambda: starts.append(1)
+        torch.cuda.device_count = lambda: 1
+        torch.cuda._get_device_properties = lambda index: Card()
+        torch._C._cuda_getDevice = lambda: 0
+        jobs.preload("curious")
+        from curious import CAPABILITY, CARD, CudaInterface, get_device_properties
+        assert (CAPABILITY, CARD.major, starts) == ((9, 0), 9, [])
+        assert torch.cuda.current_device in torch._dynamo.trace_rules.get_torch_obj_rule_map()
+        if pid := os.fork():
+            raise SystemExit(bool(os.waitpid(pid, 0)[1]))
+        assert type(get_device_properties(0)) is Card
+        assert type(CudaInterface.Worker.get_device_properties(0)) is Card
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_fork_can_use_the_card_once_the_suites_are_loaded():
+    script = """if True:
+        import os
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        import torch
+        from pytest_e2e_accuracy.isolation.child import jobs
+        for suite in ("huggingface", "timm_models", "diffusers"):
+            jobs.preload(f"pytest_e2e_accuracy.suites.{suite}")
+        jobs.preload_for_inductor(on_cpu=False)
+        if pid := os.fork():
+            raise SystemExit(bool(os.waitpid(pid, 0)[1]))
+        assert torch.ones(2, device="cuda").sum().item() == 2
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_an_apple_gpu_has_the_memory_that_metal_recommends(monkeypatch):

@@ -13,7 +13,7 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.attempt import check_case
 from pytest_e2e_accuracy.checker.hardware import checkup
 from pytest_e2e_accuracy.checker.hardware import probe as probing
-from pytest_e2e_accuracy.isolation.child.card_count import counted_elsewhere
+from pytest_e2e_accuracy.isolation.child.card_questions import asked_elsewhere
 from pytest_e2e_accuracy.isolation.child.life import SharedSupervision
 from pytest_e2e_accuracy.isolation.child.loaded_code import loaded_code
 from pytest_e2e_accuracy.result import Attempt
@@ -23,7 +23,7 @@ from pytest_e2e_accuracy.torch_compat import configs, warm_up
 Data = dict[str, Any]
 
 
-@counted_elsewhere()
+@asked_elsewhere()
 def preload(builder: str) -> None:
     # Threads do not survive a fork, and OpenMP would wait for them for ever.
     torch.set_num_threads(1)
@@ -34,7 +34,7 @@ def preload(builder: str) -> None:
         module.warm_up()
 
 
-@counted_elsewhere()
+@asked_elsewhere()
 def preload_for_inductor(on_cpu: bool) -> None:
     if on_cpu:
         warm_up.probe_instruction_sets()
