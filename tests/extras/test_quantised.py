@@ -101,3 +101,34 @@ def test_adapters_stay_as_they_are_beside_quantised_layers():
     assert attempt.status == "pass", attempt.message
     assert "Linear layers that were quantised: 2 of 2." in attempt.notes
     assert "Adapters that ran compiled: 2 of 2." in attempt.notes
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "tokens"),
+    [
+        ("float8_training", "float32", 21),
+        ("float8_training", "float32", 32),
+        ("float8_inference", "amp_bf16", 21),
+    ],
+)
+def test_each_float8_product_is_one_that_a_card_takes(variant, dtype, tokens, monkeypatch):
+    monkeypatch.setattr(
+        "pytest_e2e_accuracy.checker.variants.quantised._for_a_card", lambda plan, n: (n, n)
+    )
+    product, seen = torch.ops.aten._scaled_mm.default, []
+
+    def strict(left, right, left_scale, right_scale, bias=None, *rest, **kwargs):
+        assert left.stride(1) == right.stride(0) == 1
+        assert right.size(0) % 16 == right.size(1) % 16 == 0
+        seen.append(product(left, right, left_scale, right_scale, bias, *rest, **kwargs))
+        assert bias is None or bias.dtype == seen[-1].dtype != torch.float32
+        return seen[-1]
+
+    model = nn.Sequential(nn.Linear(21, 64), network(), nn.Linear(32, 21))
+    backend = planting(*[replacing(product, strict)] * 2)
+    mode = "training" if variant == "float8_training" else "inference"
+    settings = {"variant": variant, "mode": mode, "dtype": dtype, "backend": backend}
+    attempt = check(model, torch.randn(tokens, 21), **settings)
+    assert attempt.status == "pass", attempt.message
+    assert "Linear layers that were quantised: 2 of 4." in attempt.notes
+    assert seen

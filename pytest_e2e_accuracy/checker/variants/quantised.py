@@ -24,7 +24,7 @@ from pytest_e2e_accuracy.checker.plan import NoEffectError, NotApplicableError, 
 from pytest_e2e_accuracy.checker.verdict.judge import main_output
 from pytest_e2e_accuracy.torch_compat.operators import SCALED_PRODUCT
 
-_FLOAT8_MULTIPLE = 16
+_FLOAT8_MULTIPLE, _INT8_MULTIPLE = 16, 8
 _INT4_GROUP, _SMALLEST_INT4_GROUP = 32, 4
 Convert = Callable[[nn.Module, set[nn.Linear]], None]
 
@@ -36,7 +36,8 @@ def int8_weight_only(plan: Plan) -> Plan:
 
 def int8_dynamic(plan: Plan) -> Plan:
     config = quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    return _quantised(plan, "int8_dynamic", partial(_quantise, lambda layer: config))
+    convert = partial(_quantise, lambda layer: config)
+    return _quantised(plan, "int8_dynamic", convert, _for_a_card(plan, _INT8_MULTIPLE))
 
 
 def int4_weight_only(plan: Plan) -> Plan:
@@ -56,13 +57,20 @@ def int4_weight_only(plan: Plan) -> Plan:
 
 def float8_inference(plan: Plan) -> Plan:
     _require_float8_products(plan.device)
-    multiple = _FLOAT8_MULTIPLE, _FLOAT8_MULTIPLE
-    return _quantised(plan, "float8_inference", _store_in_float8, multiple)
+    convert = partial(_store_in_float8, autocasts=plan.precision.autocast is not None)
+    return _quantised(plan, "float8_inference", convert, _for_a_card(plan, _FLOAT8_MULTIPLE))
 
 
 def float8_training(plan: Plan) -> Plan:
     _require_float8_products(plan.device)
-    return _quantised(plan, "float8_training", _swap_for_float8)
+    return _quantised(
+        plan, "float8_training", _swap_for_float8, _for_a_card(plan, _FLOAT8_MULTIPLE)
+    )
+
+
+def _for_a_card(plan: Plan, multiple: int) -> tuple[int, int]:
+    """Its products refuse other widths. A CPU's take any."""
+    return (1, 1) if plan.device.type == "cpu" else (multiple, multiple)
 
 
 def _require_float8_products(device: torch.device) -> None:
@@ -77,7 +85,7 @@ def _require_float8_products(device: torch.device) -> None:
 
 
 @runs_their_code
-def _store_in_float8(module: nn.Module, layers: set[nn.Linear]) -> None:
+def _store_in_float8(module: nn.Module, layers: set[nn.Linear], autocasts: bool) -> None:
     """As torchao's config for dynamic float8 does, which refuses a machine without a card."""
     whole, products = quantization.PerTensor(), Float8MMConfig(use_fast_accum=True)
     for layer in layers:
@@ -88,6 +96,13 @@ def _store_in_float8(module: nn.Module, layers: set[nn.Linear]) -> None:
             act_quant_kwargs=QuantizeTensorToFloat8Kwargs(granularity=whole, mm_config=products),
         )
         layer.weight = nn.Parameter(weight, requires_grad=False)
+        if autocasts and layer.bias is not None:
+            layer.register_forward_pre_hook(_like_the_bias)
+
+
+def _like_the_bias(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """torchao ignores autocast, and a card refuses a float32 bias for a half-precision product."""
+    return tuple(value.to(layer.bias.dtype) for value in args)
 
 
 @runs_their_code
@@ -103,7 +118,7 @@ def _swap_for_float8(module: nn.Module, layers: set[nn.Linear]) -> None:
     float8.convert_to_float8_training(
         module,
         module_filter_fn=lambda layer, name: layer in layers,
-        config=float8.Float8LinearConfig(pad_inner_dim=True),
+        config=float8.Float8LinearConfig(pad_inner_dim=True),  # Backward sums over the tokens.
     )
 
 
