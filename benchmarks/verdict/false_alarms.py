@@ -14,14 +14,21 @@ from functools import partial
 from benchmarks.verdict import sweep
 from benchmarks.verdict.sweep import Record
 from pytest_e2e_accuracy.case import DTYPES, Case
+from pytest_e2e_accuracy.checker.failures import failed_attempt
 from pytest_e2e_accuracy.result import Attempt, Status
 from pytest_e2e_accuracy.selection.suites import model_names, resolve_suite
 
 
 def measure(case: Case, seeds: int) -> list[Record]:
-    plans = (sweep.plan_of(replace(case, seed=case.seed + n)) for n in range(seeds))
+    records = []
     with sweep.one_compilation(case) as compiler:
-        return [sweep.judged(plan, compiler.run_and_prove).to_json() for plan in plans]
+        for each in (replace(case, seed=case.seed + n) for n in range(seeds)):
+            try:
+                plan = sweep.plan_of(each)
+            except Exception as error:
+                return [*records, failed_attempt(error, "eager").to_json()]
+            records.append(sweep.judged(plan, compiler.run_and_prove).to_json())
+    return records
 
 
 def report(records: Sequence[Record]) -> Iterator[str]:
