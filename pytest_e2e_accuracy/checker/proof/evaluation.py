@@ -19,8 +19,11 @@ from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
 from pytest_e2e_accuracy.torch_compat.operators import as_list, computes, is_mutating
 
-_AMPLIFICATION = 1.5
-"""A kernel rounds at fewer nodes than a sample does, so less is needed than for a whole model."""
+_HALVES = (torch.float16, torch.bfloat16)
+_REACH_IN_HALF = 0.75
+"""In eps, so 1.5 times true rounding. That is enough, since a kernel rounds at few of its nodes."""
+_REACH = 3.0
+"""A card's quotients, roots and powers are off by a few of the last bits."""
 
 
 class AsWritten:
@@ -112,26 +115,41 @@ class WithNoise(InFloat64):
     def __init__(self, draws: Draws, wide: Wide, seed: int) -> None:
         super().__init__(draws, wide)
         self._generator = torch.Generator(wide.device).manual_seed(seed)
+        self._rounds_numbers = bool(seed % 2)
+
+    def before_rounding(self, stored: Tensor) -> Tensor:
+        """What the value may have been."""
+        value: Tensor = self._take(stored, True)
+        if stored.dtype in _HALVES:
+            self._add_noise(value, stored.dtype, value == value.round())
+        return value
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         examples = as_list(node.meta.get("val"))
         if not (name_of(node) and computes(node.target)):
             return super()._call(node, args, kwargs)
         sizes = [math.prod(self._draws.size_of(e.shape)) for e in examples if _is_dense(e)]
-        args = with_summation_noise(node.target, args, sizes, self._generator)
+        if self._rounds_numbers and (dtype := getattr(examples[0], "dtype", None)) in _HALVES:
+            args = tuple(_rounded(a, dtype) if isinstance(a, float) else a for a in args)
+        args = with_summation_noise(node.target, args, sizes, self._generator, in_products=True)
         result = super()._call(node, args, kwargs)
         for value, example in zip(as_list(result), examples, strict=False):
             if _is_dense(value) and value.dtype == torch.float64 and _is_dense(example):
-                self._round(value, example.dtype)
+                # Masks and maxima need no rounding, and stay exact. A card's quotient may not.
+                is_exact = (value.to(example.dtype) == value) & (name_of(node) != "div")
+                self._add_noise(value, example.dtype, is_exact)
         return result
 
-    def _round(self, value: Tensor, dtype: torch.dtype) -> None:
-        """What needs no rounding gets no noise, which keeps masks and maxima exact."""
+    def _add_noise(self, value: Tensor, dtype: torch.dtype, is_exact: Tensor) -> None:
         if value.device.type != self._generator.device.type or 0 in value.stride():
             return
-        reach = _AMPLIFICATION * torch.finfo(dtype).eps / 2
+        reach = torch.finfo(dtype).eps * (_REACH_IN_HALF if dtype in _HALVES else _REACH)
         noise = torch.empty_like(value).uniform_(-reach, reach, generator=self._generator)
-        value.add_(noise.mul_(value).masked_fill_(value.to(dtype) == value, 0))
+        value.add_(noise.mul_(value).masked_fill_(is_exact | value.isinf(), 0))
+
+
+def _rounded(number: float, dtype: Any) -> float:
+    return float(torch.tensor(number, dtype=torch.float64).to(dtype))
 
 
 def _is_about_sizes(node: fx.Node) -> bool:

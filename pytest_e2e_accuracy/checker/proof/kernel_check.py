@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from pytest_e2e_accuracy.checker.model.precision import unit_of
+from pytest_e2e_accuracy.checker.model.quantised import is_float8
 from pytest_e2e_accuracy.checker.model.tensors import with_same_strides
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.draws import Draws
@@ -21,7 +22,7 @@ from pytest_e2e_accuracy.checker.proof.kernel_plan import KernelPlan, Task
 from pytest_e2e_accuracy.checker.proof.runnable import Runnable, out_of_sight
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
 from pytest_e2e_accuracy.checker.verdict.comparison import compare
-from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.checker.verdict.criterion import EAGER_AS_FAR_OFF, SWAMPED, Criterion
 from pytest_e2e_accuracy.checker.verdict.judge import SAMPLES
 from pytest_e2e_accuracy.result import Finding, Place, Verdict
 from pytest_e2e_accuracy.torch_compat.wrapper import Step, Wrapper
@@ -103,7 +104,12 @@ class KernelCheck:
         if wrong := [node for node, f in findings.items() if f.verdict is Verdict.FAIL]:
             first = min(wrong, key=draws.graph.order.__getitem__)
             self.places.append(_place(task, first, findings, draws))
-        return any(finding.verdict is not Verdict.UNCHECKED for finding in findings.values())
+        # A library's result that is all noise, but no more than eager gets from it, is no gap.
+        return any(
+            finding.verdict is not Verdict.UNCHECKED
+            or (not task.steps[-1].source and finding.note in (EAGER_AS_FAR_OFF, SWAMPED))
+            for finding in findings.values()
+        )
 
     def _findings(
         self, task: Task, given: dict[fx.Node, Any], real: dict[fx.Node, Tensor], draws: Draws
@@ -117,18 +123,22 @@ class KernelCheck:
         eager = AsWritten(draws).run(piece, given) if is_as_eager else exact
         outcomes = {}
         for node in list(exact):
-            value, theirs = real[node], eager[node].to(real[node].dtype)
-            unit = _unit(value.dtype, plan.precision.tf32 and multiplies)
+            dtype = real[node].dtype
+            value, theirs = _comparable(real[node]), _comparable(eager[node].to(dtype))
+            unit = _unit(dtype, plan.precision.tf32 and multiplies)
             criterion = Criterion(unit, plan.tolerance)
-            outcomes[node] = compare(node.name, "", value, theirs, exact.pop(node), criterion)
+            reference = _comparable(exact.pop(node))
+            outcomes[node] = compare(node.name, "", value, theirs, reference, criterion)
         del eager
         suspects = {node: o for node, o in outcomes.items() if not isinstance(o, Finding)}
         for seed in range(SAMPLES):
             if not suspects:
                 break
-            sample = WithNoise(draws, self._wide, seed).run(piece, given)
+            noisy = WithNoise(draws, self._wide, seed)
+            unrounded = {node: noisy.before_rounding(given[node]) for node in task.unrounded}
+            sample = noisy.run(piece, given | unrounded)
             for node, suspect in suspects.items():
-                suspect.add_sample(sample.pop(node))
+                suspect.add_sample(_comparable(sample.pop(node)))
             suspects = {n: s for n, s in suspects.items() if s.finding().verdict is Verdict.FAIL}
         return {n: o if isinstance(o, Finding) else o.finding() for n, o in outcomes.items()}
 
@@ -136,6 +146,11 @@ class KernelCheck:
 def _unit(dtype: torch.dtype, tf32: bool) -> float:
     """A half result is rounded once, which a model's unit allows for twice over."""
     return unit_of(dtype, tf32) / (2 if dtype.itemsize == 2 else 1)
+
+
+def _comparable(value: Tensor) -> Tensor:
+    """A float8 value is in the right bucket or not, as a whole number is."""
+    return value.view(torch.uint8) if is_float8(value) else value
 
 
 def _copy(value: Any) -> Any:

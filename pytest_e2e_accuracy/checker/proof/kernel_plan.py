@@ -22,6 +22,8 @@ class Task:
     piece: Piece
     sources: dict[fx.Node, str]
     """The buffer of each given node, but for the graph's own inputs."""
+    unrounded: set[fx.Node]
+    """Given nodes that may also have been used as they were before they were stored."""
     signature: Hashable
     """Equal for the calls of one kernel in alike layers."""
 
@@ -58,7 +60,7 @@ class KernelPlan:
                 self._writers.setdefault(name, []).append(step)
 
     def _task(self, step: Step, results: dict[str, Content]) -> Task:
-        read, steps = self._reads(results)
+        read, steps, seen = self._reads(results)
         order = self._graph.order
         start = max(order[content.after] for content in results.values())
         # A kernel may compute a value anew, unrounded, though it is stored. But not a library's.
@@ -71,10 +73,16 @@ class KernelPlan:
         sources = {node: usable[node] for node in piece.given if node in known}
         steps = [*dict.fromkeys(steps), step]
         code = tuple((each.source or each.name, each.arguments) for each in steps)
-        return Task(steps, results, piece, sources, (code, *_outline(piece)))
+        unrounded = {node for node, name in sources.items() if self._is_at_hand(name, steps, seen)}
+        return Task(steps, results, piece, sources, unrounded, (code, *_outline(piece)))
 
-    def _reads(self, results: dict[str, Content]) -> tuple[list[str], list[Step]]:
-        """The nearest buffers that hold a node, and the steps that wrote those on the way."""
+    def _is_at_hand(self, name: str, steps: list[Step], seen: set[str]) -> bool:
+        """One of these kernels computed the buffer, or has all that it takes to do so again."""
+        writer = self._writers[name][-1]
+        return bool(writer.source) and (writer in steps or self._buffers.reads[name] <= seen)
+
+    def _reads(self, results: dict[str, Content]) -> tuple[list[str], list[Step], set[str]]:
+        """The nearest buffers that hold a node, the writers of those on the way, and all names."""
         read, steps, pending, seen = [], list[Step](), list(results), set(results)
         while pending:
             name = pending.pop()
@@ -85,7 +93,7 @@ class KernelPlan:
             sources = sorted(self._buffers.reads.get(name, set()) - seen)
             seen.update(sources)
             pending += sources
-        return read, steps
+        return read, steps, seen
 
 
 def _is_drawn(node: fx.Node) -> bool:

@@ -14,13 +14,19 @@ from pytest_e2e_accuracy.torch_compat.operators import is_mutating, operator_nam
 _REDUCES = re.compile(r"sum|mean|var|avg_pool|_norm|softmax")
 _ADDS = re.compile(r"(add|sub|rsub|fma)$")
 _SCATTERS = re.compile(r"index_put|index_add|scatter_(add|reduce)|embedding_dense_backward")
+_PRODUCTS = re.compile(r"mm$|convolution")
 _STEP = 2.0**-23
+_MOST_ASSUMED = 2**14
 _LONGEST_RUN = 4096
 """Inductor's C++ starts a new partial sum after so many terms."""
 
 
 def with_summation_noise(
-    operator: Any, args: tuple[Any, ...], sizes: list[int], generator: torch.Generator
+    operator: Any,
+    args: tuple[Any, ...],
+    sizes: list[int],
+    generator: torch.Generator,
+    in_products: bool = False,
 ) -> tuple[Any, ...]:
     """`sizes` counts the elements of each of the operator's results.
 
@@ -28,8 +34,9 @@ def with_summation_noise(
     Unlike the result's own rounding, that does not shrink where the terms cancel.
     """
     name = operator_name(operator)
-    is_scatter = bool(_SCATTERS.search(name))
-    if not (is_scatter or _ADDS.match(name) or _REDUCES.search(name)):
+    # Their shapes do not tell how many terms meet, so many are assumed.
+    is_open = bool(_SCATTERS.search(name) or (in_products and _PRODUCTS.search(name)))
+    if not (is_open or _ADDS.match(name) or _REDUCES.search(name)):
         return args
     results = min(filter(None, sizes), default=1)
 
@@ -38,7 +45,7 @@ def with_summation_noise(
             return value
         if value.device.type != generator.device.type or value.layout != torch.strided:
             return value
-        terms = value.numel() // value.size(-1) if is_scatter and value.ndim else 0
+        terms = min(value.numel(), _MOST_ASSUMED) * is_open
         noise = _noise(value, max(1, terms, value.numel() // results), generator)
         is_exact = (value == value.round()) | value.isinf()
         return torch.where(is_exact, value, value.addcmul(value, noise))

@@ -29,6 +29,8 @@ SAMPLES_FOR_A_NEAR_MISS = 64
 """While no key is far out, all may be due to one ReLU that few samples tip."""
 _NEAR_MISS = 2.5
 _SAMPLES_FOR_UNCHECKED = 4
+_SAMPLES_IN_EAGERS_ORDER = 4
+"""Of adding. A key that these clear keeps its finer resolution."""
 _SOUND_AT_AN_EDGE = 0.1
 _MOST_UNCHECKED = 0.5
 _MOST_NOISY = 0.2
@@ -225,7 +227,7 @@ def _second_look(
     pending = dict(suspects)
     for sample in range(SAMPLES_FOR_A_NEAR_MISS):
         observation = runs.rounded(
-            sample, reorders_sums=is_proved and sample >= _SAMPLES_FOR_UNCHECKED
+            sample, reorders_sums=is_proved and sample >= _SAMPLES_IN_EAGERS_ORDER
         )
         for key, suspect in pending.items():
             suspect.add_sample(runs.value(observation, key) if observation else None)
