@@ -93,7 +93,9 @@ class BufferReader:
             if not isinstance(buffer, _ir().ComputedBuffer | _ir().TemplateBuffer):
                 buffers.external.add(name)
             is_constant = name not in changes and not buffer.get_mutation_names()
-            if is_constant and (node := self._holder(buffer)):
+            # A buffer that took over another's memory is still passed when it is never stored.
+            is_stored = name not in lowering.inplaced_to_remove
+            if is_constant and is_stored and (node := self._holder(buffer)):
                 buffers.contents[name] = Content(node, node)
         for name, content in list(buffers.contents.items()):
             if partial := _first_half(lowering, name, buffers):

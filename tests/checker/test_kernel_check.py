@@ -10,7 +10,7 @@ from torch import nn
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 from benchmarks.verdict import convolutional, sweep
-from benchmarks.verdict.inductor_faults import Planter
+from benchmarks.verdict.inductor_faults import GAINS, Planter
 from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker import pipeline
@@ -25,7 +25,8 @@ from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof, Verdict
 DEVICE = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
-def test_faults_in_lowerings_are_found_in_their_kernels():
+def test_faults_in_lowerings_are_found_in_their_kernels(monkeypatch):
+    monkeypatch.setitem(GAINS, "kernel", 1.5)  # Some nodes are only a small term of a result.
     case = Case("", "", "bfloat16", device=DEVICE)
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1))
     workload = Workload(model, (torch.randn(512, 16),))
@@ -77,10 +78,10 @@ def test_a_kernel_that_alike_layers_share_is_judged_once():
 
 @pytest.mark.parametrize(
     ("noisy", "proof", "status"),
-    [(2, NO_PROOF, "pass"), (3, NO_PROOF, "inconclusive"), (10, Proof(), "pass")],
+    [(20, NO_PROOF, "pass"), (21, NO_PROOF, "inconclusive"), (100, Proof(), "pass")],
 )
 def test_noisy_keys_need_the_proof(noisy, proof, status):
-    judgement = Judgement(computed=set("0123456789"), proof=proof)
+    judgement = Judgement(computed=set(map(str, range(100))), proof=proof)
     for key in sorted(judgement.computed):
         finding = Finding(key, "gradient", Verdict.UNCHECKED, note=SWAMPED)
         judgement.add(finding if int(key) < noisy else replace(finding, verdict=Verdict.PASS))

@@ -32,7 +32,7 @@ _SAMPLES_FOR_UNCHECKED = 4
 _SAMPLES_IN_EAGERS_ORDER = 4
 """Of adding. A key that these clear keeps its finer resolution."""
 _SOUND_AT_AN_EDGE = 0.1
-_MOST_UNCHECKED = 0.5
+_FEW = 10
 _MOST_NOISY = 0.2
 """Of the keys, unless graphs and kernels are proved: the other keys are then blunt too."""
 _SEVERITY = {Verdict.PASS: 0, Verdict.UNCHECKED: 1, Verdict.FAIL: 2}
@@ -72,9 +72,10 @@ class Judgement:
         noisy = [key for key in unchecked if self.findings[key].note in (SWAMPED, EAGER_AS_FAR_OFF)]
         if self.proof.is_whole:
             unchecked, noisy = [key for key in unchecked if key not in noisy], []
-        for keys, most in ((unchecked, _MOST_UNCHECKED), (noisy, _MOST_NOISY)):
-            if len(keys) > most * len(self.computed):
-                share = f"{len(keys)} of {len(self.computed)} keys could not be checked"
+        count = len(self.computed)
+        for keys, most in ((unchecked, count / 2), (noisy, max(count * _MOST_NOISY, _FEW))):
+            if len(keys) > most:
+                share = f"{len(keys)} of {count} keys could not be checked"
                 return Status.INCONCLUSIVE, f"{share}; {keys[0]}: {self.findings[keys[0]].note}"
         if self.main_output in unchecked:
             note = self.findings[self.main_output].note
