@@ -4,17 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_e2e_accuracy.api import assert_accurate, check
-    from pytest_e2e_accuracy.checker.proof.runnable import hand_over
+    from pytest_e2e_accuracy.api import assert_accurate, check, hand_over
     from pytest_e2e_accuracy.selection.suites import Suite
     from pytest_e2e_accuracy.suites.workload import Workload
 
 __all__ = ["Suite", "Workload", "assert_accurate", "check", "hand_over"]
-_HOMES = {
-    "Suite": "selection.suites",
-    "Workload": "suites.workload",
-    "hand_over": "checker.proof.runnable",
-}
+_HOMES = {"Suite": "selection.suites", "Workload": "suites.workload"}
 
 
 def __getattr__(name: str) -> Any:

@@ -123,3 +123,14 @@ def assert_accurate(model: Any, inputs: Any = None, **arguments: Any) -> CheckRe
     if not (result := check(model, inputs, **arguments)):
         raise AssertionError(str(result))
     return result
+
+
+def hand_over(graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """For a backend: lets the check judge its final graph of ATen operators, in float64.
+
+    Call it for the forward and the backward graph, and use what it returns in place of `compiled`.
+    Outside a check, that is `compiled` itself.
+    """
+    take = pkgutil.resolve_name("pytest_e2e_accuracy.checker.proof.runnable:hand_over")
+    in_its_place: Callable[..., Any] = take(graph, compiled)
+    return in_its_place

@@ -70,7 +70,7 @@ class BufferReader:
             self._results[id(result)] = result, node
             result = result.data if isinstance(result, _ir().MutableBox) else None
         for operation in lowering.operations[self._operations_seen :]:
-            self._made_by[operation.get_operation_name()] = node
+            self._made_by[operation.operation_name] = node
         self._operations_seen = len(lowering.operations)
 
     def add_copy(self, source: Any, copy: Any) -> None:

@@ -69,6 +69,15 @@ class OperatorMode(TorchDispatchMode):
         raise NotImplementedError
 
 
+def is_operator(target: object) -> bool:
+    """One with a schema, unlike a higher-order operator or a function of Python's."""
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def count_of_results(operator: Any) -> int:
+    return len(operator._schema.returns)
+
+
 @functools.cache
 def operator_name(operator: Any) -> str:
     """The name without namespace or overload."""

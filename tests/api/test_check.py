@@ -43,7 +43,7 @@ def test_the_public_names_come_without_torch():
     code = "from pytest_e2e_accuracy import *; import sys; print(*dir(), 'torch' in sys.modules)"
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert [name for name in names if not name.startswith("__")] == [
-        *("Suite", "Workload", "assert_accurate", "check", "sys", "False")
+        *("Suite", "Workload", "assert_accurate", "check", "hand_over", "sys", "False")
     ]
 
 

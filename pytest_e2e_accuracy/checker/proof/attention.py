@@ -11,7 +11,11 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import VANISHING_RATE
-from pytest_e2e_accuracy.torch_compat.operators import named_arguments, operator_name
+from pytest_e2e_accuracy.torch_compat.operators import (
+    count_of_results,
+    named_arguments,
+    operator_name,
+)
 
 _FUSED = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention")
 
@@ -42,7 +46,7 @@ def unfused(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
         results.append(None if bias is None else of_scores.sum_to_size(bias.shape))
     else:
         results = [weights @ value]
-    count = len(operator._schema.returns)
+    count = count_of_results(operator)
     return [*results, *[None] * count][:count]
 
 

@@ -8,13 +8,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
 from pytest_e2e_accuracy.checker.randomness.inductor_draws import Recipe, follow_draw
 from pytest_e2e_accuracy.torch_compat import dynamo, inductor
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
-from pytest_e2e_accuracy.torch_compat.operators import computes, is_mutating, operator_name
+from pytest_e2e_accuracy.torch_compat.operators import (
+    computes,
+    is_mutating,
+    is_operator,
+    operator_name,
+)
 
 _MOST_OPERATORS = 8
 
@@ -54,10 +58,9 @@ class FinalGraph:
 
     def _read(self, node: fx.Node) -> None:
         target, sources = node.target, node.all_input_nodes
-        is_operator = isinstance(target, torch._ops.OpOverload)
-        writes = is_operator and is_mutating(target)
+        writes = is_operator(target) and is_mutating(target)
         is_part = target is operator.getitem and self._owners[sources[0]] is not sources[0]
-        shares = writes or is_part or (is_operator and target.is_view)  # type: ignore[union-attr]
+        shares = writes or is_part or _is_view(node)
         self._owners[node] = self._owners[sources[0]] if shares and sources else node
         for written in _first_argument(node) if writes else ():
             self.changes[self._owners[written]].append(node)
@@ -106,8 +109,8 @@ class FinalGraph:
 
 def operators_of(nodes: Iterable[fx.Node]) -> tuple[str, ...]:
     """As the model called them, and without those that only look at memory in another way."""
-    calls = [node for node in nodes if isinstance(node.target, torch._ops.OpOverload)]
-    calls = [node for node in calls if not node.target.is_view] or calls  # type: ignore[union-attr]
+    calls = [node for node in nodes if is_operator(node.target)]
+    calls = [node for node in calls if not _is_view(node)] or calls
     return tuple(dict.fromkeys(map(dynamo.source_operator, calls)))[:_MOST_OPERATORS]
 
 
@@ -116,7 +119,11 @@ def only_moves(node: fx.Node) -> bool:
 
 
 def name_of(node: fx.Node) -> str:
-    return operator_name(node.target) if isinstance(node.target, torch._ops.OpOverload) else ""
+    return operator_name(node.target) if is_operator(node.target) else ""
+
+
+def _is_view(node: fx.Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
 
 
 def _first_argument(node: fx.Node) -> list[fx.Node]:

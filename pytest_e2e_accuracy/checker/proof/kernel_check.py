@@ -45,6 +45,9 @@ class KernelCheck:
         if not runnable.generated:
             self.gaps.append("the backend hands over no kernels")
             return runnable.run(inputs)
+        if not runnable.generated.buffers:
+            self.gaps.append("Inductor's buffers could not be matched with its graph")
+            return runnable.run(inputs)
         if runnable not in self._read:
             wrapper = runnable.generated.wrapper()
             plan = KernelPlan(runnable.graph, runnable.generated.buffers, wrapper.steps)

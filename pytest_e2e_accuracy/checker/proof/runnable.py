@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import fx, nn
@@ -28,7 +29,7 @@ StandIn = Callable[["Runnable", list[Any]], Any]
 @dataclass(frozen=True)
 class Generated:
     module: Any
-    buffers: Buffers
+    buffers: Buffers | None
 
     def wrapper(self) -> Wrapper:
         return Wrapper(self.module, Path(self.module.__file__).read_text(encoding="utf-8"))
@@ -60,6 +61,7 @@ class Handovers:
         """Why Inductor cannot be watched."""
         self._paths: dict[int, str] = {}
         self._readers: dict[Any, BufferReader] = defaultdict(BufferReader)
+        self._unread: WeakSet[Any] = WeakSet()
 
     def learn(self, model: nn.Module) -> None:
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -67,10 +69,12 @@ class Handovers:
     @contextmanager
     def listen(self) -> Iterator[None]:
         def on_node(lowering: Any, node: fx.Node, result: Any) -> None:
-            self._readers[lowering].add(lowering, node, result)
+            with self._reading(lowering) as reader:
+                reader.add(lowering, node, result)
 
         def on_copy(lowering: Any, source: Any, copy: Any) -> None:
-            self._readers[lowering].add_copy(source, copy)
+            with self._reading(lowering) as reader:
+                reader.add_copy(source, copy)
 
         with ExitStack() as stack:
             stack.callback(self._readers.clear)
@@ -97,16 +101,22 @@ class Handovers:
         return call
 
     def _on_module(self, lowering: Any, module: Any) -> None:
-        generated = Generated(module, self._readers.pop(lowering, BufferReader()).read(lowering))
-        module.call = self.take(lowering.module, module.call, generated)
+        buffers = None
+        with self._reading(lowering) as reader:
+            buffers = None if lowering in self._unread else reader.read(lowering)
+        del self._readers[lowering]
+        module.call = self.take(lowering.module, module.call, Generated(module, buffers))
+
+    @contextmanager
+    def _reading(self, lowering: Any) -> Iterator[BufferReader]:
+        """IR that we do not know must not stop the user's compilation. It leaves a gap."""
+        try:
+            yield self._readers[lowering]
+        except Exception:
+            self._unread.add(lowering)
 
 
 def hand_over(graph: fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets the check judge a backend's final graph of ATen operators, in float64.
-
-    Call it for the forward and the backward graph, and use what it returns in place of `compiled`.
-    Outside a check, that is `compiled` itself.
-    """
     if (handovers := Handovers.listening) is None:
         return compiled
     is_boxed = getattr(compiled, "_boxed_call", False)

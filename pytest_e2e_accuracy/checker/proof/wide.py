@@ -13,7 +13,12 @@ from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.proof.attention import is_fused_attention, unfused
 from pytest_e2e_accuracy.checker.reference.float64 import WIDER
 from pytest_e2e_accuracy.checker.reference.quantised import wide_scaled_product
-from pytest_e2e_accuracy.torch_compat.operators import SCALED_PRODUCT, map_arguments, operator_name
+from pytest_e2e_accuracy.torch_compat.operators import (
+    SCALED_PRODUCT,
+    is_operator,
+    map_arguments,
+    operator_name,
+)
 
 
 class OutOfReachError(Exception):
@@ -49,7 +54,7 @@ class Wide:
 
 
 def _call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not is_operator(operator):
         raise NotImplementedError  # Such as flex attention, or a fusion that has only a lowering.
     if is_fused_attention(operator):
         return unfused(operator, args, kwargs)
