@@ -61,6 +61,10 @@ def test_a_tiny_model_trains_on_both_batches(name):
     }
 
 
+def test_a_config_that_names_no_image_size_gets_a_small_image_at_tiny():
+    assert build("ResNetForImageClassification").inputs["pixel_values"].shape[2:] == (96, 96)
+
+
 @pytest.mark.parametrize(
     ("name", "millions", "length"),
     [

@@ -15,7 +15,7 @@ from pytest_e2e_accuracy.suites.huggingface import configs, hub
 from pytest_e2e_accuracy.suites.huggingface.catalog import Architecture, find
 from pytest_e2e_accuracy.suites.huggingface.inputs import Shape, draw_inputs, main_input
 from pytest_e2e_accuracy.suites.huggingface.memory import count_activations
-from pytest_e2e_accuracy.suites.huggingface.shrink import shrink
+from pytest_e2e_accuracy.suites.huggingface.shrink import TINY_STAGED_IMAGE, shrink
 from pytest_e2e_accuracy.suites.huggingface.tables import row
 from pytest_e2e_accuracy.suites.workload import (
     Footprint,
@@ -110,6 +110,9 @@ def _architecture(case: Case) -> Architecture:
     real = find(case.model, published=case.pretrained)
     config = shrink(real.config, case.size)
     _adapt(config, real.model_class.__name__, case)
+    takes_images = real.model_class.main_input_name == "pixel_values"
+    if case.size == "tiny" and takes_images and not configs.first_setting(config, "image_size"):
+        config.image_size = TINY_STAGED_IMAGE  # A convolutional model takes any, so names none.
     length = TINY_LENGTH if case.size == "tiny" else real.length
     return dataclasses.replace(real, config=config, length=length)
 
