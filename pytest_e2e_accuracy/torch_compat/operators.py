@@ -165,6 +165,10 @@ def leaves(tree: Any) -> list[Any]:
     return list(private("torch.utils._pytree:tree_leaves")(tree))
 
 
+def has_floats(tree: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in leaves(tree))
+
+
 def next_autograd_node() -> int:
     """The number that the next node of this thread will get."""
     return int(private("torch.autograd:_get_sequence_nr")())

@@ -66,6 +66,7 @@ def run_experiment(
     kept = (each for each in original.options if backend == original.backend or is_setting(each))
     variant = original.variant if changes.variant is None else changes.variant
     changed = replace(original, variant=variant, backend=backend, options=(*kept, *changes.options))
+    changed = replace(changed, end_to_end_only=True)  # A watcher would see the proof's calls too.
     watcher = partial(
         _watching, changes, journal, call, reach(variant) in ("kernel", "module", "repro")
     )

@@ -106,15 +106,19 @@ def test_float64_goes_on_through_a_graph_break_and_fused_attention(is_wrong):
     assert [place.direction for place in attempt.places] == ["backward"] * is_wrong
 
 
+@pytest.mark.parametrize("is_made_inside", [True, False])
 @pytest.mark.parametrize(("value", "status"), [(1.734375, "pass"), (1.75, "fail_accuracy")])
-def test_a_constant_may_be_folded_in_its_own_dtype(value, status):
+def test_a_constant_may_be_folded_in_its_own_dtype(value, status, is_made_inside):
+    three = torch.tensor(3.0, dtype=torch.bfloat16)
+
     def fold(graph):
         (root,) = graph.find_nodes(op="call_function", target=aten.sqrt.default)
         root.target, root.args = aten.full.default, ([], value)
         root.kwargs = {"dtype": torch.bfloat16}
 
     def forward(model, x):
-        return model.linear(x) / torch.full((), 3.0, dtype=x.dtype).sqrt()
+        number = torch.full((), 3.0, dtype=x.dtype) if is_made_inside else three
+        return model.linear(x) / number.sqrt()
 
     backend = handing_over(forward=fold)
     attempt = check(Model(forward), torch.randn(8, 24), backend=backend, dtype="bfloat16")

@@ -16,7 +16,9 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker import pipeline
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation
 from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof.evaluation import WithNoise
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
+from pytest_e2e_accuracy.checker.proof.wide import Wide
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
 from pytest_e2e_accuracy.checker.verdict.criterion import SWAMPED
 from pytest_e2e_accuracy.checker.verdict.judge import Judgement
@@ -96,6 +98,14 @@ def test_summation_noise_covers_a_running_sum(kind, count):
     exact, generator = terms.double().sum(0), torch.Generator().manual_seed(0)
     (noisy,) = with_summation_noise(torch.ops.aten.sum.default, (terms.double(),), [64], generator)
     assert 1 < (noisy.sum(0) - exact).norm() / (sum(terms) - exact).norm() < 20
+
+
+def test_a_stored_value_that_looks_round_may_not_have_been():
+    """The largest sets float8's scale, and a fused kernel finds it before it is rounded."""
+    noisy = WithNoise(mock.Mock(), Wide(torch.device("cpu")), seed=0)
+    values, mask = torch.tensor([[5, 0.3], [1, 0]], dtype=torch.bfloat16)
+    assert 0 < abs(noisy.before_rounding(values).max() / 5 - 1) < 2**-7
+    assert noisy.before_rounding(mask).tolist() == [1, 0]
 
 
 @pytest.mark.thorough

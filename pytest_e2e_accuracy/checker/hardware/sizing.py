@@ -159,7 +159,7 @@ def _corrected(
         then = estimate(replace(case, dtype=measured["dtype"]), footprint, device, reference_device)
         peaks = {k: peak * needs[k] / then[k] for k, peak in measured["peaks"].items() if k in then}
         if "proof" not in peaks and {"reference", "comparison"} <= peaks.keys():
-            peaks["proof"] = peaks["reference"] + peaks["comparison"]
+            peaks["proof"] = 1.25 * (peaks["reference"] + peaks["comparison"])
         needs |= _with_margin(peaks)
     return needs
 

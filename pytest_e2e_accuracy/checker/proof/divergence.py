@@ -18,7 +18,8 @@ from pytest_e2e_accuracy.checker.proof.final_graph import (
 from pytest_e2e_accuracy.torch_compat import inductor
 
 _MASKED = 1e30
-_ALIKE = 1e-7
+_ALIKE = 1e-10
+"""Any looser, and one of thousands of values would match by chance."""
 
 
 def in_range(value: Tensor) -> Tensor:

@@ -118,10 +118,10 @@ class WithNoise(InFloat64):
         self._rounds_numbers = bool(seed % 2)
 
     def before_rounding(self, stored: Tensor) -> Tensor:
-        """What the value may have been."""
+        """What the value may have been. A mask is exact, but a value that looks round is not."""
         value: Tensor = self._take(stored, True)
         if stored.dtype in _HALVES:
-            self._add_noise(value, stored.dtype, value == value.round())
+            self._add_noise(value, stored.dtype, (value == value.round()).all())
         return value
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

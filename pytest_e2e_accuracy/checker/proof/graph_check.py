@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,7 @@ from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
 _SHARE_OF_NOISE = 2.0**-11
 """Of a key's real rounding error, which tells how much it cancels, and so what is left here."""
 _KEPT_WHOLE = 2**12
+_CHUNK = 2**22
 Sketches = dict[str, Tensor]
 CompiledCall = Callable[[int, Callable[[Instance], Any], StandIn], Observation]
 """Makes a call again with the compiled code, inside the context that it gets for the instance."""
@@ -50,21 +52,26 @@ class GraphCheck:
         """Raises `OutOfReachError` if it cannot."""
         ours = self._of_graphs(call)
         kinds, exact, narrow = self._of_model(call)
-        criterion = Criterion(unit_of(torch.float32), self.plan.tolerance)
         noise = {k: (narrow[k] - exact[k]) * _SHARE_OF_NOISE for k in exact}
 
-        def findings() -> dict[str, Finding]:
+        def findings(unit: float) -> dict[str, Finding]:
+            criterion = Criterion(max(unit, unit_of(torch.float32)), self.plan.tolerance)
             keys = (k for k in exact if k in ours and ours[k].shape == exact[k].shape)
             return {
                 k: finding_of(ours[k], exact[k], [exact[k] + noise[k]], criterion) for k in keys
             }
 
-        found = findings()
+        found = findings(0)
         if any(finding.verdict is Verdict.FAIL for finding in found.values()):
             _, folded, _ = self._of_model(call, FoldedShadows)
-            for key in folded.keys() & exact.keys():
-                noise[key] += EAGER_FACTOR * (folded[key] - exact[key])
-            found = findings()
+            shifts = {key: folded[key] - exact[key] for key in folded.keys() & exact.keys()}
+            for key, shift in shifts.items():
+                noise[key] += EAGER_FACTOR * shift
+            # A loss is one number, which this one way of folding may leave alone by luck.
+            shares = [
+                float(s.norm() / exact[k].norm()) for k, s in shifts.items() if exact[k].any()
+            ]
+            found = findings(statistics.median_high(shares or [0.0]))
         self.findings += found.values()
         if wrong := {key: f for key, f in found.items() if f.verdict is Verdict.FAIL}:
             forward = [f for key, f in wrong.items() if kinds[key] != "gradient"]
@@ -73,7 +80,8 @@ class GraphCheck:
 
     def _place(self, call: int, direction: str, worst: Finding) -> Place:
         traces = Traces()
-        self._of_model(call, traces=traces)
+        for kind in (Shadows, FoldedShadows):
+            self._of_model(call, kind, traces)
         self._of_graphs(call, traces)
         module, names = traces.divergence(direction)
         error = worst.error if worst.error is not None and math.isfinite(worst.error) else None
@@ -168,17 +176,18 @@ def _sketches(observation: Observation, shadows: Shadows, real: bool = False) ->
         raise OutOfReachError(shadows.gap)
     values = {key: seen.value for key, seen in observation.items() if seen.kind != "state"}
     return {
-        key: _sketch(shadows.wide.of(value if real else shadows.of(value)))
+        key: _sketch(value if real else shadows.of(value), shadows.wide)
         for key, value in values.items()
         if (value.is_floating_point() or value.is_complex()) and value.itemsize > 1
     }
 
 
-def _sketch(value: Tensor) -> Tensor:
+def _sketch(value: Tensor, wide: Wide) -> Tensor:
     """A random sum of each row. It keeps the size of any error, and two whole sets do not fit."""
-    matrix = in_range(as_matrix(value))
-    if matrix.numel() > _KEPT_WHOLE:
-        generator = torch.Generator().manual_seed(0)
-        weights = torch.randn(matrix.size(1), 4, dtype=torch.float64, generator=generator)
-        matrix = matrix @ weights.to(matrix.device)
-    return matrix.cpu()
+    matrix = as_matrix(value)
+    if matrix.numel() <= _KEPT_WHOLE:
+        return in_range(wide.of(matrix)).cpu()
+    generator, columns = torch.Generator().manual_seed(0), matrix.size(1)
+    weights = torch.randn(columns, 4, dtype=torch.float64, generator=generator)
+    weights, parts = weights.to(wide.of(matrix.device)), matrix.split(1 + _CHUNK // columns)
+    return torch.cat([in_range(wide.of(part)) @ weights for part in parts]).cpu()

@@ -38,11 +38,15 @@ class FoldedShadows(Shadows):
             self._constants[result.untyped_storage()] = True
             self.attach(result, result.clone())
         elif not operator.is_view:
-            self._constants.pop(result.untyped_storage(), None)
+            self._constants[result.untyped_storage()] = False
         return result
 
     def _is_constant(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and tensor.untyped_storage() in self._constants
+        if tensor.layout != torch.strided:
+            return False
+        # TorchScript makes tensors of numbers with no operator that we could see.
+        is_a_number = tensor.ndim == 0 and not tensor.requires_grad
+        return bool(self._constants.get(tensor.untyped_storage(), is_a_number))
 
     def _compute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dtype = kwargs.get("dtype") or torch.float64

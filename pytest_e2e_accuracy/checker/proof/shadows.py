@@ -72,8 +72,10 @@ class Shadows(OperatorMode):
 
     @runs_their_code
     def call_higher_order(self, operator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        self.give_up(f"{operator.__name__} cannot be run in float64")
-        return operator(*args, **kwargs)
+        result = operator(*args, **kwargs)
+        if operators.has_floats((args, kwargs, result)):
+            self.give_up(f"{operator.__name__} cannot be run in float64")
+        return result
 
     def saw(self, operator: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
         self.give_up(f"{operator.overloadpacket} is drawn again in backward")

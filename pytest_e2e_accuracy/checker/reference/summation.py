@@ -15,6 +15,7 @@ _REDUCES = re.compile(r"sum|mean|var|avg_pool|_norm|softmax")
 _ADDS = re.compile(r"(add|sub|rsub|fma)$")
 _SCATTERS = re.compile(r"index_put|index_add|scatter_(add|reduce)|embedding_dense_backward")
 _PRODUCTS = re.compile(r"mm$|convolution")
+_WIDE = (torch.float32, torch.float64)
 _STEP = 2.0**-23
 _MOST_ASSUMED = 2**14
 _LONGEST_RUN = 4096
@@ -41,7 +42,7 @@ def with_summation_noise(
     results = min(filter(None, sizes), default=1)
 
     def noisy(value: Any) -> Any:
-        if not (isinstance(value, Tensor) and value.is_floating_point() and value.numel()):
+        if not (isinstance(value, Tensor) and value.dtype in _WIDE and value.numel()):
             return value
         if value.device.type != generator.device.type or value.layout != torch.strided:
             return value
