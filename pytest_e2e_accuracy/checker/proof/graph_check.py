@@ -52,31 +52,30 @@ class GraphCheck:
         """Raises `OutOfReachError` if it cannot."""
         ours = self._of_graphs(call)
         kinds, exact, narrow = self._of_model(call)
-        noise = {k: (narrow[k] - exact[k]) * _SHARE_OF_NOISE for k in exact}
-
-        def findings(unit: float) -> dict[str, Finding]:
-            criterion = Criterion(max(unit, unit_of(torch.float32)), self.plan.tolerance)
-            keys = (k for k in exact if k in ours and ours[k].shape == exact[k].shape)
-            return {
-                k: finding_of(ours[k], exact[k], [exact[k] + noise[k]], criterion) for k in keys
-            }
-
-        found = findings(0)
-        if any(finding.verdict is Verdict.FAIL for finding in found.values()):
+        noise = {key: (narrow[key] - exact[key]) * _SHARE_OF_NOISE for key in exact}
+        found = self._compare(ours, exact, noise)
+        if _fails(found):
             _, folded, _ = self._of_model(call, FoldedShadows)
-            shifts = {key: folded[key] - exact[key] for key in folded.keys() & exact.keys()}
-            for key, shift in shifts.items():
-                noise[key] += EAGER_FACTOR * shift
+            found = self._compare(ours, folded, noise)
+        if _fails(found):  # The compiler may have folded only some of the constants.
+            shifts = {key: folded.get(key, exact[key]) - exact[key] for key in exact}
+            noise = {key: noise[key] + EAGER_FACTOR * shifts[key] for key in exact}
             # A loss is one number, which this one way of folding may leave alone by luck.
-            shares = [
-                float(s.norm() / exact[k].norm()) for k, s in shifts.items() if exact[k].any()
-            ]
-            found = findings(statistics.median_high(shares or [0.0]))
+            shares = [float(shifts[k].norm() / exact[k].norm()) for k in exact if exact[k].any()]
+            found = self._compare(ours, exact, noise, statistics.median_high(shares or [0.0]))
         self.findings += found.values()
         if wrong := {key: f for key, f in found.items() if f.verdict is Verdict.FAIL}:
             forward = [f for key, f in wrong.items() if kinds[key] != "gradient"]
             worst = max(forward or wrong.values(), key=lambda finding: finding.ratio)
             self.places.append(self._place(call, "forward" if forward else "backward", worst))
+
+    def _compare(
+        self, ours: Sketches, model: Sketches, noise: Sketches, unit: float = 0.0
+    ) -> dict[str, Finding]:
+        """A key that is missing, or of another shape, fails end to end."""
+        criterion = Criterion(max(unit, unit_of(torch.float32)), self.plan.tolerance)
+        keys = (k for k in noise if k in ours and k in model and ours[k].shape == model[k].shape)
+        return {k: finding_of(ours[k], model[k], [model[k] + noise[k]], criterion) for k in keys}
 
     def _place(self, call: int, direction: str, worst: Finding) -> Place:
         traces = Traces()
@@ -112,6 +111,10 @@ class GraphCheck:
 
         observation = self.call_compiled(call, shadows_for, stand_in)
         return _sketches(observation, made[0])
+
+
+def _fails(findings: dict[str, Finding]) -> bool:
+    return any(finding.verdict is Verdict.FAIL for finding in findings.values())
 
 
 def _large_weights(instance: Instance) -> list[Tensor]:
