@@ -7,12 +7,21 @@ from collections.abc import Sequence
 
 from benchmarks.night.recording import MIB, Recorded
 from pytest_e2e_accuracy.checker.hardware.turns import OFF_CARD
-from pytest_e2e_accuracy.isolation.scheduling.peaks import CASE_COLUMNS, SHIPPED_PEAKS
+from pytest_e2e_accuracy.isolation.scheduling.peaks import CASE_COLUMNS, SHIPPED_PEAKS, least_card
 from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Status
 from pytest_e2e_accuracy.selection.durations import write_durations
 from pytest_e2e_accuracy.shipped import SHIPPED
 
-_STAGES = ("build", "eager", "compiled", "replay", "reference", "comparison", "second_look")
+_STAGES = (
+    "build",
+    "eager",
+    "compiled",
+    "replay",
+    "proof",
+    "reference",
+    "comparison",
+    "second_look",
+)
 
 
 def write_peaks(records: Sequence[Recorded]) -> None:
@@ -34,7 +43,7 @@ def write_times(records: Sequence[Recorded]) -> None:
 
 def _row(record: Recorded) -> list[object]:
     case, turns = record.case, [stage for stage in record.stages if stage.name != OFF_CARD]
-    card = max(stage.kept + stage.peak for stage in turns)
+    card = least_card(turns)
     peaks = (max((s.peak // MIB for s in turns if s.name == n), default="") for n in _STAGES)
     named = [case.builder.rpartition(".")[2], case.model, case.dtype, case.mode, case.size]
     return [*named, record.host_bytes // MIB, card // MIB, *peaks]

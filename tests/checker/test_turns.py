@@ -2,15 +2,20 @@
 
 import functools
 import re
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from pytest_e2e_accuracy.checker.proof.graph_check import GraphCheck
 from pytest_e2e_accuracy.checker.reference.widened import Widened
+from pytest_e2e_accuracy.isolation.scheduling.peaks import peaks_of
 from pytest_e2e_accuracy.supervision import Supervision
 from tests.checker.fake_card import SharingSupervision, check_on
 from tests.checker.support import Model, corrupting, finding, plain
+from tests.checker.test_graph_check import handing_over
 
 
 def in_two_graphs(model, x):
@@ -169,3 +174,21 @@ def test_a_widened_weight_gives_the_gradient_of_a_float64_one_and_refuses_change
     assert torch.equal(lean.grad, whole.grad)
     with torch.no_grad(), pytest.raises(TypeError, match="read-only"):
         lean[0].zero_()
+
+
+def test_the_proof_has_a_turn_of_its_own_and_no_case_is_made_smaller_for_it():
+    attempt = check_on(
+        SharingSupervision(), Model(plain), torch.randn(4, 24), backend=handing_over()
+    )
+    assert attempt.proof.graph_resolution
+    stages = [replace(s, peak=9 if s.name == "proof" else 5) for s in attempt.stages]
+    peaks = peaks_of(replace(attempt, stages=stages, peak_memory={"card": 9}))
+    assert (peaks["proof"], peaks["card"]) == (9, 5)
+
+
+def test_a_proof_that_does_not_fit_leaves_a_gap(monkeypatch):
+    monkeypatch.setattr(GraphCheck, "judge", mock.Mock(side_effect=torch.OutOfMemoryError))
+    supervision = SharingSupervision(largest=2**20)
+    attempt = check_on(supervision, Model(plain), torch.randn(4, 24), backend=handing_over())
+    assert attempt.status == "pass"
+    assert attempt.proof.gap.endswith("stopped with too little memory")

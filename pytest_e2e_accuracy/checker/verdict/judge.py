@@ -130,6 +130,8 @@ def _judge_call(
         eager = runs.eager()
         if on_cpu:
             eager = on_host(eager)
+            if _may_lose_aliases(compiled[runs.call], eager):
+                _ = runs.sure_aliases  # While the card is still ours.
             plan.weights.unload()
             turns.leave()
         outcomes = _first_look(compiled, eager, reference, runs, criterion, judgement)
@@ -145,6 +147,11 @@ def _judge_call(
                 continue
             finding = replace(finding, note="; ".join(filter(None, (edge, finding.note))))
         judgement.add(replace(finding, call=runs.call + 1))
+
+
+def _may_lose_aliases(compiled: Observation, eager: Observation) -> bool:
+    pairs = ((compiled[key].traits, seen.traits) for key, seen in eager.items() if key in compiled)
+    return any(ours and theirs and theirs.aliases - ours.aliases for ours, theirs in pairs)
 
 
 def _fails_where_eager_is_sound(finding: Finding) -> bool:

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from pytest_e2e_accuracy.case import DTYPES, SIZES, Case
-from pytest_e2e_accuracy.result import Attempt, Result, Status
+from pytest_e2e_accuracy.result import Attempt, Result, Stage, Status
 from pytest_e2e_accuracy.shipped import SHIPPED
 from pytest_e2e_accuracy.supervision import GIB
 
@@ -36,7 +36,14 @@ def peaks_of(attempt: Attempt) -> dict[str, int]:
     for stage in attempt.stages:
         if stage.granted and not stage.ran_out:
             peaks[stage.name] = max(stage.peak, peaks.get(stage.name, 0))
+    if any(stage.name == "proof" for stage in attempt.stages):
+        peaks["card"] = least_card(attempt.stages)
     return peaks
+
+
+def least_card(stages: Iterable[Stage]) -> int:
+    """A case goes without its proof before it is made smaller."""
+    return max(stage.kept + stage.peak for stage in stages if stage.name != "proof")
 
 
 def recorded_peaks(results: Iterable[Result]) -> dict[str, dict[str, int]]:
