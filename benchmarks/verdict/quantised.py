@@ -19,6 +19,7 @@ from benchmarks.verdict.sweep import Record
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.model.quantised import is_packed
 from pytest_e2e_accuracy.result import Status
+from pytest_e2e_accuracy.torch_compat import dynamo
 from pytest_e2e_accuracy.variants import VARIANTS
 
 MODELS = ("DistilBertForMaskedLM", "Qwen/Qwen3-0.6B", "OPTForCausalLM")
@@ -46,16 +47,19 @@ FAULTS = {
 }
 
 
-def misreading(fault: Callable[[Any], Tensor]) -> Callable[..., Any]:
-    """A backend that misreads the middle one of a graph's quantised weights."""
+def misreading(
+    fault: Callable[[Any], Tensor], inner: str = "eager", index: int | None = None
+) -> Callable[..., Any]:
+    """A backend that misreads one of a graph's quantised weights, by default the middle one."""
 
     def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        run = dynamo.registered_backend(inner)(graph, inputs)
         places = [n for n, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)]
         matrices = [n for n in places if inputs[n].ndim == 2]
         if not (weights := [n for n in places if is_packed(inputs[n])] or matrices):
-            return graph.forward
-        place = weights[len(weights) // 2]
-        return lambda *args: graph(*args[:place], fault(args[place]), *args[place + 1 :])
+            return run
+        place = weights[len(weights) // 2 if index is None else index % len(weights)]
+        return lambda *args: run(*args[:place], fault(args[place]), *args[place + 1 :])
 
     return backend
 
@@ -66,8 +70,10 @@ def measure(case: Case, seeds: int) -> list[Record]:
         records.append(sweep.checked(each, sweep.workload_of(each)).to_json())
     for name, fault in FAULTS.items() if records[0]["status"] == Status.PASS else ():
         if fault is not wrong_zero_point or case.variant == "int4_weight_only":
-            attempt = sweep.checked(case, sweep.workload_of(case), misreading(fault))
-            records.append({"fault": name, "status": attempt.status.value})
+            # Not a projection of queries, since a norm may follow that and undo any factor.
+            backend = misreading(fault, "inductor", index=-2)
+            attempt = sweep.checked(case, sweep.workload_of(case), backend)
+            records.append({"fault": name, "status": attempt.status, "keys": attempt.failing_keys})
     return records
 
 

@@ -119,7 +119,7 @@ def estimate(
     proof = {"proof": needs["eager"] + (reference_device != CPU) * needs["reference"]}
     if device == CPU:
         run = (results if case.end_to_end_only else step) + wide_step
-        return {**needs, "host": kept_on_host + max(4 * parameters, weights + run)}
+        return {**needs, **proof, "host": kept_on_host + max(4 * parameters, weights + run)}
     if reference_device == CPU:  # The weights leave the card meanwhile.
         del needs["reference"], needs["comparison"]
         needs["second_look"] += weights

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -100,7 +100,9 @@ def _is_narrow(value: object) -> bool:
 
 
 @contextmanager
-def everything_in_float64(narrowed: dict[str, torch.dtype] | None = None) -> Iterator[None]:
+def everything_in_float64(
+    narrowed: dict[str, torch.dtype] | None = None, *, for_torchao: bool = True
+) -> Iterator[None]:
     """Many models cast to float32 for a softmax, norm or rotary table, whatever their dtype.
 
     With `narrowed`, an operator that refuses float64 runs in its widest dtype, and is noted there.
@@ -108,7 +110,7 @@ def everything_in_float64(narrowed: dict[str, torch.dtype] | None = None) -> Ite
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with float64_hidden_from_torchao(), _Widening(narrowed):
+        with float64_hidden_from_torchao() if for_torchao else nullcontext(), _Widening(narrowed):
             yield
     finally:
         torch.set_default_dtype(previous)

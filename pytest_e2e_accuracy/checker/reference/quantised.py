@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pytest_e2e_accuracy.torch_compat.operators import SCALED_PRODUCT, named_arguments
 
@@ -27,6 +27,13 @@ def wide_scaled_product(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
         return None
     product: Tensor = (left.double() * scales[0].double()) @ (right.double() * scales[1].double())
     return product if (bias := named.get("bias")) is None else product + bias.double()
+
+
+def uses_torchao(module: nn.Module) -> bool:
+    """transformers imports it for every model."""
+    parts = (*module.modules(), *module.parameters(), *module.buffers())
+    kinds = {kind for part in parts for kind in type(part).__mro__}
+    return any(kind.__module__.startswith("torchao.") for kind in kinds)
 
 
 @contextmanager

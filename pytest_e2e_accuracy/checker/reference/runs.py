@@ -26,6 +26,7 @@ from pytest_e2e_accuracy.checker.randomness.replaying import replay
 from pytest_e2e_accuracy.checker.randomness.tape import ReplayError, Tape
 from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference.float64 import everything_in_float64
+from pytest_e2e_accuracy.checker.reference.quantised import uses_torchao
 from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
 
 
@@ -105,7 +106,10 @@ class ReferenceRuns:
             narrowed: dict[str, torch.dtype] = {}
             try:
                 weights = plan.weights.wide(plan.module, device, self._step) if lean else None
-                arithmetic = everything_in_float64(narrowed if narrows else None) if widen else None
+                # A model that only calls torchao's functions gets this once the plain ways fail.
+                for_torchao = narrows or uses_torchao(plan.module)
+                wide = everything_in_float64(narrowed if narrows else None, for_torchao=for_torchao)
+                arithmetic = wide if widen else None
                 instance = plan.instance(FLOAT64, device, weights, step=self._step)
                 with float32_products(tf32=False):  # For what cannot be widened.
                     observation = self._observe("reference", instance, arithmetic)
