@@ -6,6 +6,7 @@ from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from pytest_e2e_accuracy import hand_over
 from pytest_e2e_accuracy.checker.proof.attention import unfused
@@ -124,6 +125,37 @@ def test_a_constant_may_be_folded_in_its_own_dtype(value, status, is_made_inside
     attempt = check(Model(forward), torch.randn(8, 24), backend=backend, dtype="bfloat16")
     assert (attempt.status, bool(attempt.places)) == (status, status != "pass")
     assert attempt.proof.graph_resolution
+
+
+@torch.compiler.disable
+def through_python(x):
+    return torch.tensor(x.tolist(), dtype=x.dtype)
+
+
+def test_code_that_reads_memory_between_graphs_raises_no_alarm():
+    def in_float32(graph, example_inputs):
+        def run(*inputs):
+            return [result.bfloat16() for result in graph(*(each.float() for each in inputs))]
+
+        return hand_over(graph, run)
+
+    model = Model(lambda model, x: through_python(model.linear(x).exp().sin()).tanh())
+    backend = aot_autograd(fw_compiler=lambda *args: make_boxed_func(in_float32(*args)))
+    attempt = check(model, torch.randn(8, 24), backend=backend, dtype="bfloat16")
+    assert attempt.status == "pass"
+    assert attempt.proof.graph_resolution < 1e-4
+
+
+def test_a_backward_that_was_not_handed_over_is_a_gap_and_no_failure():
+    def out_of_reach(graph, example_inputs):
+        return make_boxed_func(_disable_current_modes()(graph.forward))
+
+    forward = handing_over().kwargs["fw_compiler"]
+    attempt = in_training(
+        *deep(), backend=aot_autograd(fw_compiler=forward, bw_compiler=out_of_reach)
+    )
+    assert (attempt.status, attempt.places) == ("pass", ())
+    assert attempt.proof.gap == "the backend hands over only some of its graphs"
 
 
 def test_what_has_no_float64_is_a_gap_and_no_failure():

@@ -62,6 +62,7 @@ def test_xpus_are_counted_once_the_runtime_has_applied_its_selector(monkeypatch)
         devices.card_memories(XPU)
 
 
+@pytest.mark.thorough
 def test_the_fork_server_gets_a_true_count_of_xpus_without_asking_itself():
     script = """if True:
         import os, torch

@@ -78,6 +78,7 @@ def test_a_kernel_that_writes_past_its_buffer_is_caught_before_it_can_crash(
     assert f"wrote past the end of {fault['buffer']}" in done.stderr
 
 
+@pytest.mark.thorough
 def test_the_layer_with_the_wrong_gradients_is_not_blamed(bug, triage):
     found = triage(bug("buffer_read_after_update_grad", "training"))
     assert (found.stage, found.direction, found.module) == ("aot_autograd", "backward", "scaler")

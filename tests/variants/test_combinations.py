@@ -43,6 +43,7 @@ def test_each_part_of_a_pair_shows_its_effect(variant, mode):
     assert len(attempt.notes) == 2
 
 
+@pytest.mark.thorough
 def test_three_settings_of_inductor_at_once():
     variant = "cpp_wrapper+max_autotune+freezing"
     attempt = check(Model(plain, 32), torch.randn(16, 32), variant=variant, backend="inductor")

@@ -51,11 +51,11 @@ class GraphCheck:
     def judge(self, call: int) -> None:
         """Raises `OutOfReachError` if it cannot."""
         ours = self._of_graphs(call)
-        kinds, exact, narrow = self._of_model(call)
-        noise = {key: (narrow[key] - exact[key]) * _SHARE_OF_NOISE for key in exact}
+        kinds, exact = self._of_model(call)
+        noise = self._noise(call, exact)
         found = self._compare(ours, exact, noise)
         if _fails(found):
-            _, folded, _ = self._of_model(call, FoldedShadows)
+            _, folded = self._of_model(call, FoldedShadows)
             found = self._compare(ours, folded, noise)
         if _fails(found):  # The compiler may have folded only some of the constants.
             shifts = {key: folded.get(key, exact[key]) - exact[key] for key in exact}
@@ -68,6 +68,13 @@ class GraphCheck:
             forward = [f for key, f in wrong.items() if kinds[key] != "gradient"]
             worst = max(forward or wrong.values(), key=lambda finding: finding.ratio)
             self.places.append(self._place(call, "forward" if forward else "backward", worst))
+
+    def _noise(self, call: int, exact: Sketches) -> Sketches:
+        instance = self.plan.instance(step=self.plan.first_step(call))
+        observation, _ = replay(self.plan, self.tapes, call, instance)
+        eager = _sketches(observation, Wide(self.plan.reference_device))
+        alike = {k: value for k, value in eager.items() if value.shape == exact.get(k, value).shape}
+        return {k: (alike.get(k, value) - value) * _SHARE_OF_NOISE for k, value in exact.items()}
 
     def _compare(
         self, ours: Sketches, model: Sketches, noise: Sketches, unit: float = 0.0
@@ -88,15 +95,15 @@ class GraphCheck:
 
     def _of_model(
         self, call: int, kind: type[Shadows] = Shadows, traces: Traces | None = None
-    ) -> tuple[dict[str, str], Sketches, Sketches]:
-        """Each key's kind, its value in float64, and its real one."""
+    ) -> tuple[dict[str, str], Sketches]:
+        """Each key's kind, and its value in float64."""
         instance = self.plan.instance(step=self.plan.first_step(call))
         shadows = kind(Wide(self.plan.reference_device), _large_weights(instance))
         shadows.on_value = traces.add_of_model if traces else shadows.on_value
         with operators.without_cudnn(), shadows:  # Its batch norm keeps state of its own dtype.
             observation, _ = replay(self.plan, self.tapes, call, instance)
         kinds = {key: seen.kind for key, seen in observation.items()}
-        return kinds, _sketches(observation, shadows), _sketches(observation, shadows, real=True)
+        return kinds, _of_shadows(observation, shadows)
 
     def _of_graphs(self, call: int, traces: Traces | None = None) -> Sketches:
         made: list[Shadows] = []
@@ -110,7 +117,7 @@ class GraphCheck:
                 return _with_shadows(runnable, inputs, made[0], traces)
 
         observation = self.call_compiled(call, shadows_for, stand_in)
-        return _sketches(observation, made[0])
+        return _of_shadows(observation, made[0])
 
 
 def _fails(findings: dict[str, Finding]) -> bool:
@@ -174,12 +181,17 @@ def _held(value: Any, shadows: Shadows, is_changed: bool) -> Any:
     return with_same_strides(value.detach(), Tensor.clone)
 
 
-def _sketches(observation: Observation, shadows: Shadows, real: bool = False) -> Sketches:
+def _of_shadows(observation: Observation, shadows: Shadows) -> Sketches:
     if shadows.gap:
         raise OutOfReachError(shadows.gap)
+    exact = {key: seen._replace(value=shadows.of(seen.value)) for key, seen in observation.items()}
+    return _sketches(exact, shadows.wide)
+
+
+def _sketches(observation: Observation, wide: Wide) -> Sketches:
     values = {key: seen.value for key, seen in observation.items() if seen.kind != "state"}
     return {
-        key: _sketch(value if real else shadows.of(value), shadows.wide)
+        key: _sketch(value, wide)
         for key, value in values.items()
         if (value.is_floating_point() or value.is_complex()) and value.itemsize > 1
     }

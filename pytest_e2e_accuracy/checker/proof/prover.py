@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,51 +34,75 @@ class Prover:
     def prove(self) -> Proof:
         if obstacle := self._obstacle():
             return Proof(gap=obstacle)
-        try:
-            return self._turns.run(self._both_checks)
-        except Exception as error:
-            if is_the_cards(error):
-                raise
-            # They lean on torch's internals. The end-to-end verdict stands without them.
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-            cause = "too little memory" if is_out_of_memory(error) else cause
-        self._turns.clear()
-        return Proof(gap=f"the checks of graphs and kernels stopped with {cause}")
+        kernels = self._in_turn(self._of_kernels, "kernels")
+        graphs = self._in_turn(self._of_graphs, "graphs")
+        places, gap = graphs.places + kernels.places, graphs.gap or kernels.gap
+        return replace(kernels, graph_resolution=graphs.graph_resolution, places=places, gap=gap)
 
     def _obstacle(self) -> str:
         plan = self._plan
         if plan.calls_by_rank:
             return "the graphs run on several ranks"
+        if self._compiled.counts.get("cache_hits"):
+            return "compiled code came from a cache"
         if not self._handovers.count:
             return self._handovers.lack or "the backend hands over no graphs"
         if plan.compilation.reuses_memory(plan.device):
             return "the kernels are inside CUDA graphs"
         return "" if plan.bears_modes else "the model's results change when it is watched"
 
-    def _both_checks(self) -> Proof:
-        plan, gaps = self._plan, []
-        kernels, graphs = KernelCheck(plan), GraphCheck(plan, self._compiled.tapes, self._call)
-        self._turns.begin("proof")
-        with plan.weights.on_card():
-            for call in self._calls_with_new_graphs():
-                try:
-                    self._call(call, lambda instance: nullcontext(), kernels)
-                    if plan.compilation.freezes_weights and not plan.calls[call].training:
-                        raise OutOfReachError("frozen weights are folded in their own dtype")
-                    graphs.judge(call)
-                except OutOfReachError as error:
-                    gaps.append(str(error))
-        unchecked = sum(finding.verdict is Verdict.UNCHECKED for finding in graphs.findings)
-        if 2 * unchecked >= len(graphs.findings):
-            gaps.append("most keys of the graphs could not be judged")
-        return Proof(
-            None if gaps else _median_resolution(graphs.findings),
-            _median_resolution(kernels.findings),
-            kernels.calls,
-            kernels.judged,
-            (*graphs.places, *kernels.places),
-            next(iter((*gaps, *kernels.gaps)), ""),
-        )
+    def _in_turn(self, check: Callable[[], Proof], part: str) -> Proof:
+        def begun() -> Proof:
+            self._turns.begin("proof")
+            with self._plan.weights.on_card():
+                return check()
+
+        try:
+            return self._turns.run(begun)
+        except OutOfReachError as error:
+            gap = str(error)
+        except Exception as error:
+            if is_the_cards(error):
+                raise
+            # It leans on torch's internals. The other verdicts stand without it.
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            cause = "too little memory" if is_out_of_memory(error) else cause
+            gap = f"the check of the {part} stopped with {cause}"
+        self._turns.clear()
+        return Proof(gap=gap)
+
+    def _of_kernels(self) -> Proof:
+        check = KernelCheck(self._plan)
+        for call in self._calls_with_new_graphs():
+            try:
+                self._call(call, lambda instance: nullcontext(), check)
+            except OutOfReachError as error:
+                check.gaps.append(str(error))
+        resolution, gap = _median_resolution(check.findings), next(iter(check.gaps), "")
+        return Proof(None, resolution, check.calls, check.judged, tuple(check.places), gap)
+
+    def _of_graphs(self) -> Proof:
+        plan = self._plan
+        if plan.compilation.freezes_weights and not plan.calls[0].training:
+            raise OutOfReachError("frozen weights are folded in their own dtype")
+        check = GraphCheck(plan, self._compiled.tapes, self._call)
+        for call in self._calls_with_new_graphs():
+            check.judge(call)
+            if check.places:
+                self._require_all_graphs(call)
+                break
+        unchecked = sum(finding.verdict is Verdict.UNCHECKED for finding in check.findings)
+        if 2 * unchecked >= len(check.findings) and not check.places:
+            raise OutOfReachError("most keys of the graphs could not be judged")
+        return Proof(_median_resolution(check.findings), places=tuple(check.places))
+
+    def _require_all_graphs(self, call: int) -> None:
+        """Code that was not handed over leaves no shadows, and that would look like a fault."""
+        ran, seen = self._handovers.ran, self._compiled.observations[call].values()
+        forward = sum(not runnable.is_backward for runnable in ran)
+        lacks_backward = forward == len(ran) and any(each.kind == "gradient" for each in seen)
+        if forward < len(self._compiled.graphs_by_call[call]) or lacks_backward:
+            raise OutOfReachError("the backend hands over only some of its graphs")
 
     def _calls_with_new_graphs(self) -> Iterator[int]:
         seen: set[Graph] = set()
@@ -94,7 +119,7 @@ class Prover:
     ) -> Observation:
         plan, ran = self._plan, set[Graph]()
         instance = self._instance(plan.first_step(number), ran)
-        self._handovers.stand_in = stand_in
+        self._handovers.stand_in, self._handovers.ran = stand_in, set()
         try:
             with torch.compiler.set_stance("eager_on_recompile"), around(instance):
                 for call in plan.calls[0 if plan.keeps_state else number : number + 1]:

@@ -57,6 +57,7 @@ class Handovers:
     def __init__(self) -> None:
         self.count = 0
         self.stand_in: StandIn | None = None
+        self.ran: set[Runnable] = set()
         self.lack = ""
         """Why Inductor cannot be watched."""
         self._paths: dict[int, str] = {}
@@ -96,6 +97,7 @@ class Handovers:
         @runs_their_code
         def call(inputs: list[Any]) -> Any:
             runnable.is_backward = operators.is_in_backward()
+            self.ran.add(runnable)
             return self.stand_in(runnable, inputs) if self.stand_in else run(inputs)
 
         return call

@@ -1,7 +1,8 @@
 """Runs a narrow model with a float64 shadow behind each tensor, which is never rounded.
 
 The model sees its own dtypes, so Dynamo's guards hold and it takes the branches that it always
-takes. Whole numbers and masks have no shadows: they are computed from the shadows.
+takes. Each tensor is its shadow, rounded, so that code which reads memory, as NumPy does, gets the
+same in every run. Whole numbers and masks are computed from the shadows.
 """
 
 from __future__ import annotations
@@ -65,10 +66,11 @@ class Shadows(OperatorMode):
             return
         if real.shape != exact.shape:
             raise OutOfReachError("a tensor's shape depends on rounding")
-        target = self.of(real, to_write=True) if real.dtype in WIDER else real.data
-        if target.data_ptr() != exact.data_ptr() or target.stride() != exact.stride():
-            once = tuple(slice(None if stride else 1) for stride in target.stride())
-            target[once].copy_(exact[once])
+        once = tuple(slice(None if stride else 1) for stride in real.stride())
+        shadows = [self.of(real, to_write=True)] if real.dtype in WIDER else []
+        for target in (*shadows, real.data):
+            if target.data_ptr() != exact.data_ptr() or target.stride() != exact.stride():
+                target[once].copy_(exact[once])
 
     @runs_their_code
     def call_higher_order(self, operator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
