@@ -127,6 +127,16 @@ def test_a_constant_may_be_folded_in_its_own_dtype(value, status, is_made_inside
     assert attempt.proof.graph_resolution
 
 
+def test_a_tie_between_buckets_is_not_decided_by_the_last_bit():
+    def forward(model, x):
+        return (x / (x.abs().amax(-1, keepdim=True) / 127.5)).round()
+
+    backend = handing_over(forward=scaling(aten.div.Tensor, 1, 1 - 2**-50))
+    attempt = check(Model(forward), torch.randn(8, 24), backend=backend)
+    assert attempt.places == ()
+    assert attempt.proof.graph_resolution < 1e-4
+
+
 @torch.compiler.disable
 def through_python(x):
     return torch.tensor(x.tolist(), dtype=x.dtype)

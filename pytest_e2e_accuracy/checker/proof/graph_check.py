@@ -18,8 +18,8 @@ from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.divergence import Traces, in_range
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.evaluation import InFloat64
+from pytest_e2e_accuracy.checker.proof.folded_shadows import FoldedShadows
 from pytest_e2e_accuracy.checker.proof.runnable import Runnable, StandIn, out_of_sight
-from pytest_e2e_accuracy.checker.proof.second_opinion import FoldedShadows
 from pytest_e2e_accuracy.checker.proof.shadows import Shadows
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
 from pytest_e2e_accuracy.checker.randomness.replaying import replay

@@ -123,11 +123,8 @@ class Shadows(OperatorMode):
 
         values = operators.map_arguments(shadow, kwargs.values())
         wide_kwargs = dict(zip(kwargs, values, strict=True))
-        exact = self._compute(operator, operators.map_arguments(shadow, args), wide_kwargs)
+        exact = self.wide.call(operator, operators.map_arguments(shadow, args), wide_kwargs)
         return exact, [own[id(tensor)] for tensor in written]
-
-    def _compute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.wide.call(operator, args, kwargs)
 
     def _drawn(self, name: str, result: Any, args: tuple[Any, ...]) -> Any:
         """The numbers are the same in every precision."""

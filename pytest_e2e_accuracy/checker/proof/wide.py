@@ -20,6 +20,8 @@ from pytest_e2e_accuracy.torch_compat.operators import (
     operator_name,
 )
 
+_FINEST = 2.0**24
+
 
 class OutOfReachError(Exception):
     """Something cannot be computed in float64. The message is a clause that says what."""
@@ -62,6 +64,9 @@ def _call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return product
     if operator is torch.ops.aten.view.dtype and torch.float64 in (args[0].dtype, args[1]):
         raise NotImplementedError
+    if operator is torch.ops.aten.round.default and args[0].dtype == torch.float64:
+        # Quantisation puts each largest value on a tie, which float64's last bit must not decide.
+        return args[0].mul(_FINEST).round_().div_(_FINEST).round_()
     if operator_name(operator) in ("_softmax", "_log_softmax"):
         return operator(*args[:2], False)  # No longer from half to float.
     return operator(*args, **kwargs)

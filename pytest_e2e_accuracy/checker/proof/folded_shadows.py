@@ -1,4 +1,4 @@
-"""Shadows with the little rounding that a right graph may have in it for good."""
+"""Shadows with the only rounding that a right graph may have in it for good."""
 
 from __future__ import annotations
 
@@ -14,16 +14,13 @@ from pytest_e2e_accuracy.checker.proof.shadows import Shadows
 from pytest_e2e_accuracy.checker.proof.wide import Wide
 from pytest_e2e_accuracy.torch_compat import operators
 
-_NUDGE = 2.0**-30
-
 
 class FoldedShadows(Shadows):
-    """A compiler may fold a constant in its own dtype, and a tie may fall into either bucket."""
+    """A compiler may fold a uniform constant in its own dtype. These do so with all of them."""
 
     def __init__(self, wide: Wide, weights: Iterable[Tensor]) -> None:
         super().__init__(wide, weights)
         self._constants = WeakIdKeyDictionary()
-        self._generator = torch.Generator(wide.device).manual_seed(0)
 
     @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -47,13 +44,3 @@ class FoldedShadows(Shadows):
         # TorchScript makes tensors of numbers with no operator that we could see.
         is_a_number = tensor.ndim == 0 and not tensor.requires_grad
         return bool(self._constants.get(tensor.untyped_storage(), is_a_number))
-
-    def _compute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dtype = kwargs.get("dtype") or torch.float64
-        is_float8 = dtype.is_floating_point and dtype.itemsize == 1
-        has_buckets = is_float8 or operators.operator_name(operator) == "round"
-        if has_buckets and isinstance(args[0], Tensor) and args[0].dtype == torch.float64:
-            value = args[0]
-            nudge = torch.empty_like(value).uniform_(-_NUDGE, _NUDGE, generator=self._generator)
-            args = (value.addcmul(value, nudge), *args[1:])
-        return super()._compute(operator, args, kwargs)
