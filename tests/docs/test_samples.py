@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 
+from pytest_e2e_accuracy import check
 from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory
 from pytest_e2e_accuracy.device_kinds import KINDS
 from tests.docs.pages import examples
@@ -27,7 +28,7 @@ def test_no_sample_is_of_a_kind_that_nothing_here_runs():
     for text in ("def test_", "def build()", "def pytest_e2e_suites", "def build(case)"):
         run += python_with(text)
     run += python_with("def forward(input_") + python_with("assert_accurate(")
-    run += python_with("DeviceKind(")
+    run += python_with("DeviceKind(") + python_with("hand_over(")
     assert [str(example) for example in examples() if example not in run] == []
 
 
@@ -60,6 +61,14 @@ def test_a_vendors_kind_of_device(monkeypatch):
     [example] = python_with("DeviceKind(")
     exec(example.text, {})
     assert is_out_of_memory(RuntimeError("error 7: ACME_FULL"))
+
+
+def test_a_backend_that_hands_over_its_graphs():
+    [example] = python_with("hand_over(")
+    exec(example.text, names := {})
+    result = check(torch.nn.Linear(4, 4), torch.randn(2, 4), backend=names["backend"], device="cpu")
+    assert result.status == "pass"
+    assert result.attempt.proof.graph_resolution < 1e-4
 
 
 def test_the_graph_of_a_repro():
