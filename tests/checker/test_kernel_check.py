@@ -96,7 +96,8 @@ def test_summation_noise_covers_a_running_sum(kind, count):
     terms = torch.randn(count, 64) if kind == "cancelling" else torch.randn(64).repeat(count, 1)
     terms -= terms.mean(0) * (kind == "cancelling")
     exact, generator = terms.double().sum(0), torch.Generator().manual_seed(0)
-    (noisy,) = with_summation_noise(torch.ops.aten.sum.default, (terms.double(),), [64], generator)
+    sampled = terms.double() * (1 + 1e-8 * torch.randn(count, 64).double())  # By an earlier node.
+    (noisy,) = with_summation_noise(torch.ops.aten.sum.default, (sampled,), [64], generator)
     assert 1 < (noisy.sum(0) - exact).norm() / (sum(terms) - exact).norm() < 20
 
 

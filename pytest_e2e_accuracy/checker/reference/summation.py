@@ -17,6 +17,8 @@ _SCATTERS = re.compile(r"index_put|index_add|scatter_(add|reduce)|embedding_dens
 _PRODUCTS = re.compile(r"mm$|convolution")
 _WIDE = (torch.float32, torch.float64)
 _STEP = 2.0**-23
+_ALIKE = 2.0**-17
+"""Terms that would be equal, had a sample not added its noise to each."""
 _MOST_ASSUMED = 2**14
 _LONGEST_RUN = 4096
 """Inductor's C++ starts a new partial sum after so many terms."""
@@ -64,7 +66,7 @@ def _noise(value: Tensor, terms: int, generator: torch.Generator) -> Tensor:
     # Equal terms, as behind an average pool, are all rounded the same way, and that adds up.
     repeats = torch.zeros_like(value, dtype=torch.bool)
     for axis in (axis for axis, size in enumerate(value.shape) if size > 1):
-        repeats |= value == value.roll(1, axis)
+        repeats |= value.isclose(value.roll(1, axis), rtol=_ALIKE, atol=0)
     pitch = torch.empty((), device=value.device).uniform_(2**10, 2**11, generator=generator)
     drift = (value.frexp().mantissa * pitch).sin_().mul_(_STEP * min(terms, _LONGEST_RUN) / 4)
     return noise.add_(drift.masked_fill_(~repeats, 0))
