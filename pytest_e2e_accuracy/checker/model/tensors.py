@@ -110,6 +110,15 @@ def with_same_strides(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tenso
     return copy(span).as_strided(tensor.shape, tensor.stride())
 
 
+def is_strided(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def private_copy(value: Any) -> Any:
+    """Of a strided tensor, laid out alike. Anything else is returned as it is."""
+    return with_same_strides(value.detach(), Tensor.clone) if is_strided(value) else value
+
+
 def _span(shape: Any, strides: Any) -> int:
     if 0 in shape:
         return 0

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
-from pytest_e2e_accuracy.checker.model.tensors import with_same_strides
+from pytest_e2e_accuracy.checker.model.tensors import is_strided, private_copy, with_same_strides
 from pytest_e2e_accuracy.checker.proof.draws import Draws, dropped, is_random
 from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
@@ -84,7 +84,7 @@ class AsWritten:
         return value.new_empty_strided(value.shape, strides).copy_(value)
 
     def _take(self, value: Any, is_changed: bool) -> Any:
-        return with_same_strides(value, Tensor.clone) if is_changed and _is_dense(value) else value
+        return private_copy(value) if is_changed else value
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         try:
@@ -101,9 +101,9 @@ class InFloat64(AsWritten):
         self._wide = wide
 
     def _take(self, value: Any, is_changed: bool) -> Any:
-        if _is_dense(value) and self._wide.of(value.dtype) != value.dtype:
+        if is_strided(value) and self._wide.of(value.dtype) != value.dtype:
             return with_same_strides(value, self._wide.of)
-        return super()._take(self._wide.of(value) if _is_dense(value) else value, is_changed)
+        return super()._take(self._wide.of(value) if is_strided(value) else value, is_changed)
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         return self._wide.call(node.target, args, kwargs)
@@ -128,13 +128,13 @@ class WithNoise(InFloat64):
         examples = as_list(node.meta.get("val"))
         if not (name_of(node) and computes(node.target)):
             return super()._call(node, args, kwargs)
-        sizes = [math.prod(self._draws.size_of(e.shape)) for e in examples if _is_dense(e)]
+        sizes = [math.prod(self._draws.size_of(e.shape)) for e in examples if is_strided(e)]
         if self._rounds_numbers and (dtype := getattr(examples[0], "dtype", None)) in _HALVES:
             args = tuple(_rounded(a, dtype) if isinstance(a, float) else a for a in args)
         args = with_summation_noise(node.target, args, sizes, self._generator, in_products=True)
         result = super()._call(node, args, kwargs)
         for value, example in zip(as_list(result), examples, strict=False):
-            if _is_dense(value) and value.dtype == torch.float64 and _is_dense(example):
+            if is_strided(value) and value.dtype == torch.float64 and is_strided(example):
                 # Masks and maxima need no rounding, and stay exact. A card's quotient may not.
                 is_exact = (value.to(example.dtype) == value) & (name_of(node) != "div")
                 self._add_noise(value, example.dtype, is_exact)
@@ -155,7 +155,3 @@ def _rounded(number: float, dtype: Any) -> float:
 def _is_about_sizes(node: fx.Node) -> bool:
     home = getattr(node.target, "__module__", "")
     return home in ("_operator", "math", "builtins") or "sym_" in str(node.target)
-
-
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided

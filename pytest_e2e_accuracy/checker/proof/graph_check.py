@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
 from pytest_e2e_accuracy.checker.model.precision import unit_of
-from pytest_e2e_accuracy.checker.model.tensors import is_large, with_same_strides
+from pytest_e2e_accuracy.checker.model.tensors import is_large, private_copy
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.divergence import Traces, in_range
 from pytest_e2e_accuracy.checker.proof.draws import Draws
@@ -178,7 +178,7 @@ def _held(value: Any, shadows: Shadows, is_changed: bool) -> Any:
     shadow = shadows.of(value, to_write=is_changed)
     if shadow is not value or value.layout != torch.strided or shadows.is_weight(value):
         return shadow
-    return with_same_strides(value.detach(), Tensor.clone)
+    return private_copy(value)
 
 
 def _of_shadows(observation: Observation, shadows: Shadows) -> Sketches:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from pytest_e2e_accuracy.checker.model.precision import unit_of
 from pytest_e2e_accuracy.checker.model.quantised import is_float8
-from pytest_e2e_accuracy.checker.model.tensors import with_same_strides
+from pytest_e2e_accuracy.checker.model.tensors import private_copy
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, InFloat64, WithNoise
@@ -75,7 +75,9 @@ class KernelCheck:
         uses = Counter[Any](t.sources.get(n, n) for t in tasks.values() for n in t.piece.given)
         with out_of_sight():
             pairs = zip(runnable.graph.inputs, inputs, strict=True)
-            kept: dict[Any, Any] = {node: _copy(value) for node, value in pairs if node in uses}
+            kept: dict[Any, Any] = {
+                node: private_copy(value) for node, value in pairs if node in uses
+            }
         del pairs
 
         def after(step: Step, written: Mapping[str, Any]) -> None:
@@ -87,7 +89,9 @@ class KernelCheck:
                     uses.subtract(keys.values())
                     for key in keys.values():
                         kept[key] = kept[key] if uses[key] else None
-                kept.update({name: _copy(value) for name, value in written.items() if uses[name]})
+                kept.update(
+                    {name: private_copy(value) for name, value in written.items() if uses[name]}
+                )
 
         with draws:
             return wrapper.with_hook(after)(inputs)
@@ -154,11 +158,6 @@ def _unit(dtype: torch.dtype, tf32: bool) -> float:
 def _comparable(value: Tensor) -> Tensor:
     """A float8 value is in the right bucket or not, as a whole number is."""
     return value.view(torch.uint8) if is_float8(value) else value
-
-
-def _copy(value: Any) -> Any:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return with_same_strides(value.detach(), Tensor.clone) if is_dense else value
 
 
 def _as_node(value: Any, node: fx.Node, draws: Draws) -> Tensor:
