@@ -125,13 +125,16 @@ class Proof:
 NO_PROOF = Proof(gap="only the end-to-end check was asked for")
 
 
+PROOF_STAGES = ("kernels", "graphs")
+
+
 @dataclass(frozen=True)
 class Stage:
     """A turn on the card, or the time between two. Sizes are in bytes."""
 
     name: str
-    """`off_card`, or in this order `build`, `eager`, `compiled`, `replay`, `proof`, `reference`,
-    `comparison` and `second_look`."""
+    """`off_card`, or in this order `build`, `eager`, `compiled`, `replay`, `kernels`, `graphs`,
+    `reference`, `comparison` and `second_look`."""
     seconds: float = 0.0
     waiting: float = 0.0
     kept: int = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -23,7 +24,7 @@ from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, interpreter_by
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Alone, Ticket
 from pytest_e2e_accuracy.isolation.system.limits import workers_for
 from pytest_e2e_accuracy.plugin.xdist.scheduler import OneAtATime
-from pytest_e2e_accuracy.result import Stage
+from pytest_e2e_accuracy.result import PROOF_STAGES, Stage
 from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.suites.workload import Footprint
 from pytest_e2e_accuracy.supervision import GIB, Grant, Holding, Supervision
@@ -191,8 +192,20 @@ class _Process(Supervision):
         self._context = _CONTEXT
         turns, compiled = Turns(self, self, plan.needs), set[int]()
         for stages in _repeatable_parts(record.stages):
-            turns.run(partial(self._play, stages, turns, compiled))
+            play = partial(turns.run, partial(self._play, stages, turns, compiled))
+            if stages[0].name in PROOF_STAGES:
+                self._prove(stages[0].name, play, turns)
+            else:
+                play()
         return plan.size
+
+    def _prove(self, name: str, play: Callable[[], None], turns: Turns) -> None:
+        with suppress(torch.OutOfMemoryError):
+            if turns.may_fit(name):
+                play()
+                return
+        turns.clear()
+        self.replay.outcome.events[f"without {name}"] += 1
 
     def _play(self, stages: Sequence[Stage], turns: Turns, compiled: set[int]) -> None:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from benchmarks.night.recording import MIB, Recorded
 from pytest_e2e_accuracy.checker.hardware.turns import OFF_CARD
 from pytest_e2e_accuracy.isolation.scheduling.peaks import CASE_COLUMNS, SHIPPED_PEAKS, least_card
-from pytest_e2e_accuracy.result import Attempt, Outcome, Result, Status
+from pytest_e2e_accuracy.result import PROOF_STAGES, Attempt, Outcome, Result, Status
 from pytest_e2e_accuracy.selection.durations import write_durations
 from pytest_e2e_accuracy.shipped import SHIPPED
 
@@ -17,7 +17,7 @@ _STAGES = (
     "eager",
     "compiled",
     "replay",
-    "proof",
+    *PROOF_STAGES,
     "reference",
     "comparison",
     "second_look",

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from pytest_e2e_accuracy import hand_over
 from pytest_e2e_accuracy.checker.proof.attention import unfused
+from pytest_e2e_accuracy.checker.proof.shadows import Shadows
+from pytest_e2e_accuracy.checker.proof.wide import Wide
 from tests.checker.support import Model, check
 
 aten = torch.ops.aten
@@ -190,3 +192,13 @@ def test_unfused_attention_is_torchs_own(settings):
     gradients = unfused(backward, (gradient, query, key, value), settings)
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(gradients, list(torch.autograd.grad(expected, leaves, gradient)))
+
+
+def test_a_result_becomes_a_shadow_without_a_copy_but_of_one_tensor_only():
+    shadows, exact = Shadows(Wide(torch.device("cpu")), []), torch.rand(3, 4, dtype=torch.float64)
+    first, second = (torch.zeros(3, 4, dtype=torch.bfloat16) for _ in range(2))
+    for real in (first, second):
+        shadows.attach(real, exact)
+        assert torch.equal(real, exact.bfloat16())
+        assert torch.equal(shadows.of(real), exact)
+    assert shadows.of(first).data_ptr() == exact.data_ptr() != shadows.of(second).data_ptr()

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_e2e_accuracy.checker.hardware import sizing
 from pytest_e2e_accuracy.checker.proof.graph_check import GraphCheck
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.isolation.scheduling.peaks import peaks_of
@@ -181,9 +182,9 @@ def test_the_proof_has_a_turn_of_its_own_and_no_case_is_made_smaller_for_it():
         SharingSupervision(), Model(plain), torch.randn(4, 24), backend=handing_over()
     )
     assert attempt.proof.graph_resolution
-    stages = [replace(s, peak=9 if s.name == "proof" else 5) for s in attempt.stages]
+    stages = [replace(s, peak=9 if s.name == "graphs" else 5) for s in attempt.stages]
     peaks = peaks_of(replace(attempt, stages=stages, peak_memory={"card": 9}))
-    assert (peaks["proof"], peaks["card"]) == (9, 5)
+    assert (peaks["kernels"], peaks["graphs"], peaks["card"]) == (5, 9, 5)
 
 
 def test_a_proof_that_does_not_fit_leaves_a_gap(monkeypatch):
@@ -192,3 +193,24 @@ def test_a_proof_that_does_not_fit_leaves_a_gap(monkeypatch):
     attempt = check_on(supervision, Model(plain), torch.randn(4, 24), backend=handing_over())
     assert attempt.status == "pass"
     assert attempt.proof.gap.endswith("stopped with too little memory")
+
+
+def test_a_check_that_never_fitted_is_known_to_need_more_than_it_got(monkeypatch):
+    monkeypatch.setattr(GraphCheck, "judge", mock.Mock(side_effect=torch.OutOfMemoryError))
+    supervision = SharingSupervision(largest=2**34)
+    attempt = check_on(supervision, Model(plain), torch.randn(4, 24), backend=handing_over())
+    assert peaks_of(attempt)["graphs"] == 2**34
+
+
+def test_a_check_that_cannot_fit_the_card_asks_for_no_turn():
+    def attempt_with(graphs):
+        measured = {"full": {"dtype": "float32", "peaks": {"graphs": graphs}}}
+        supervision = SharingSupervision(card_memory=2**33, measured=measured)
+        with mock.patch.object(sizing, "needs_after_eager", return_value={}):
+            return check_on(supervision, Model(plain), torch.randn(4, 24), backend=handing_over())
+
+    assert attempt_with(2**32).proof.graph_resolution
+    attempt = attempt_with(2**33)
+    assert attempt.proof.gap == "the check of the graphs needs more memory than the card has"
+    assert attempt.status == "pass"
+    assert "graphs" not in {stage.name for stage in attempt.stages}

@@ -13,6 +13,7 @@ from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.model.instance import THINNING
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
 from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.result import PROOF_STAGES
 from pytest_e2e_accuracy.suites.workload import Footprint
 from pytest_e2e_accuracy.supervision import CONTEXT, GIB, USABLE_SHARE, Supervision
 from pytest_e2e_accuracy.variants import processes, rows
@@ -115,8 +116,12 @@ def estimate(
         "second_look": step * 3 // 2 + 16 * largest,
     }
     needs = {stage: int(size * _FRAGMENTATION) + _WORKSPACE for stage, size in on_card.items()}
-    # The narrow run has a float64 one beside it. No model is made smaller for that.
-    proof = {"proof": needs["eager"] + (reference_device != CPU) * needs["reference"]}
+    # No model is made smaller for these. A kernel's piece holds a few tensors in float64, and the
+    # graphs have a float64 run beside the narrow one.
+    piece = min(wide_step, 8 * (4 * largest + activations // 8))
+    wide = {"kernels": piece, "graphs": wide_step}
+    share = _FRAGMENTATION * (reference_device != CPU)
+    proof = {stage: needs["eager"] + int(size * share) for stage, size in wide.items()}
     if device == CPU:
         run = (results if case.end_to_end_only else step) + wide_step
         return {**needs, **proof, "host": kept_on_host + max(4 * parameters, weights + run)}
@@ -158,8 +163,9 @@ def _corrected(
     if measured:
         then = estimate(replace(case, dtype=measured["dtype"]), footprint, device, reference_device)
         peaks = {k: peak * needs[k] / then[k] for k, peak in measured["peaks"].items() if k in then}
-        if "proof" not in peaks and {"reference", "comparison"} <= peaks.keys():
-            peaks["proof"] = 1.25 * (peaks["reference"] + peaks["comparison"])
+        if "reference" in peaks:  # It may have run end to end only.
+            share = peaks["reference"] / needs["reference"]
+            peaks = {stage: needs[stage] * share for stage in PROOF_STAGES} | peaks
         needs |= _with_margin(peaks)
     return needs
 

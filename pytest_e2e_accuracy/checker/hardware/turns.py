@@ -12,7 +12,7 @@ import torch
 from pytest_e2e_accuracy.checker.hardware.allocator import Allocator
 from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory
 from pytest_e2e_accuracy.result import Stage
-from pytest_e2e_accuracy.supervision import Grant, Supervision
+from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE, Grant, Supervision
 
 T = TypeVar("T")
 OFF_CARD = "off_card"
@@ -49,6 +49,13 @@ class Turns:
         chosen = (s for s in self.stages if s.name in names or not names)
         return max((stage.kept + stage.peak for stage in chosen), default=0)
 
+    def may_fit(self, name: str) -> bool:
+        """On a shared card, once the case has it to itself."""
+        card = self._supervision.card_memory
+        if not (self._allocator and card and self._supervision.may_park):
+            return True
+        return _without_margin(self.needs[name]) + CONTEXT <= card * USABLE_SHARE
+
     def run(self, work: Callable[[], T]) -> T:
         """`work` begins its own stages. If one runs out of memory, it all runs again with more."""
         tries = 0
@@ -71,8 +78,7 @@ class Turns:
         allocator = self._allocator
         self._end_stage(allocator)
         holding, wanted, overhead = allocator.holding(), self.needs[name], allocator.overhead
-        # A need has a margin in it, which is not worth a long wait.
-        least = self._too_little.get(name, 0) * 9 // 8 or wanted * 15 // 16
+        least = self._too_little.get(name, 0) * 9 // 8 or _without_margin(wanted)
         grant = self._grant = self._supervision.reserve(
             wanted + overhead, least + overhead, holding
         )
@@ -127,3 +133,8 @@ class Turns:
         seconds, waiting = round(self._since - began, 3), round(self._stage.waiting, 3)
         self.stages.append(replace(self._stage, seconds=seconds, waiting=waiting, peak=peak))
         self._stage = Stage(OFF_CARD)
+
+
+def _without_margin(need: int) -> int:
+    """The margin is not worth a long wait."""
+    return need * 15 // 16

@@ -52,8 +52,11 @@ class Prover:
         return "" if plan.bears_modes else "the model's results change when it is watched"
 
     def _in_turn(self, check: Callable[[], Proof], part: str) -> Proof:
+        if not self._turns.may_fit(part):  # To try, it would first send every neighbour away.
+            return Proof(gap=f"the check of the {part} needs more memory than the card has")
+
         def begun() -> Proof:
-            self._turns.begin("proof")
+            self._turns.begin(part)
             with self._plan.weights.on_card():
                 return check()
 

@@ -35,6 +35,8 @@ class Shadows(OperatorMode):
         self.on_value: Callable[[Any], None] = lambda value: None
         self._weights = {weight.untyped_storage().data_ptr() for weight in weights}
         self._memory = WeakIdKeyDictionary()
+        self._taken = WeakIdKeyDictionary()
+        """The shadows' own storages."""
 
     def give_up(self, reason: str) -> None:
         self.gap = self.gap or reason
@@ -55,7 +57,7 @@ class Shadows(OperatorMode):
         dtype, memory = self._memory.get(storage, (None, None))
         if dtype != narrow or len(memory) != storage.nbytes() // narrow.itemsize:
             memory = self.wide.of(value.new_empty(0, dtype=narrow).set_(storage))
-            self._memory[storage] = narrow, memory
+            self._keep(value, memory)
         memory = torch.view_as_complex(memory.view(-1, 2)) if value.is_complex() else memory
         shadow = memory.as_strided(value.shape, value.stride(), value.storage_offset())
         shadow = shadow.conj() if value.is_conj() else shadow
@@ -66,11 +68,28 @@ class Shadows(OperatorMode):
             return
         if real.shape != exact.shape:
             raise OutOfReachError("a tensor's shape depends on rounding")
+        if self._may_take_over(real, exact):  # A copy would double the largest tensor.
+            self._keep(real, exact.detach().as_strided([exact.numel()], [1]))
         once = tuple(slice(None if stride else 1) for stride in real.stride())
         shadows = [self.of(real, to_write=True)] if real.dtype in WIDER else []
         for target in (*shadows, real.data):
             if target.data_ptr() != exact.data_ptr() or target.stride() != exact.stride():
                 target[once].copy_(exact[once])
+
+    def _keep(self, real: Tensor, memory: Tensor) -> None:
+        self._memory[real.untyped_storage()] = real.dtype.to_real(), memory
+        self._taken[memory.untyped_storage()] = True
+
+    def _may_take_over(self, real: Tensor, exact: Tensor) -> bool:
+        return (
+            real.dtype in WIDER
+            and exact.dtype == torch.float64
+            and _fills_its_storage(real)
+            and _fills_its_storage(exact)
+            and real.stride() == exact.stride()
+            and real.untyped_storage() not in self._memory
+            and exact.untyped_storage() not in self._taken
+        )
 
     @runs_their_code
     def call_higher_order(self, operator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -137,3 +156,10 @@ class Shadows(OperatorMode):
         except OutOfReachError as error:
             self.give_up(str(error))
         return result
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or operators.wraps_tensors(tensor) or tensor.is_nested:
+        return False
+    is_as_stored = tensor.is_contiguous() and not tensor.is_neg()
+    return is_as_stored and tensor.nbytes == tensor.untyped_storage().nbytes()

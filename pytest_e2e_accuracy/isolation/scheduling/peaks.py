@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from pytest_e2e_accuracy.case import DTYPES, SIZES, Case
-from pytest_e2e_accuracy.result import Attempt, Result, Stage, Status
+from pytest_e2e_accuracy.result import PROOF_STAGES, Attempt, Result, Stage, Status
 from pytest_e2e_accuracy.shipped import SHIPPED
 from pytest_e2e_accuracy.supervision import GIB
 
@@ -36,14 +36,16 @@ def peaks_of(attempt: Attempt) -> dict[str, int]:
     for stage in attempt.stages:
         if stage.granted and not stage.ran_out:
             peaks[stage.name] = max(stage.peak, peaks.get(stage.name, 0))
-    if any(stage.name == "proof" for stage in attempt.stages):
+    if proofs := [stage for stage in attempt.stages if stage.name in PROOF_STAGES]:
+        # A check that never had enough needs more than the most that it got.
+        peaks = {stage.name: stage.granted for stage in proofs if stage.ran_out} | peaks
         peaks["card"] = least_card(attempt.stages)
     return peaks
 
 
 def least_card(stages: Iterable[Stage]) -> int:
     """A case goes without its proof before it is made smaller."""
-    return max(stage.kept + stage.peak for stage in stages if stage.name != "proof")
+    return max(stage.kept + stage.peak for stage in stages if stage.name not in PROOF_STAGES)
 
 
 def recorded_peaks(results: Iterable[Result]) -> dict[str, dict[str, int]]:
