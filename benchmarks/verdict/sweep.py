@@ -137,10 +137,10 @@ def workload_of(case: Case) -> Workload:
 
 
 @contextmanager
-def one_compilation(case: Case) -> Iterator[Compiler]:
+def one_compilation(case: Case, evidence: Path | None = None) -> Iterator[Compiler]:
     """Inductor, as `check` sets it up, for many checks that differ in values alone."""
     with dynamo.fresh_compiler(), float32_products(PRECISIONS[case.dtype].tf32):
-        yield Compiler(Compilation(proves=True), Supervision(), Turns())
+        yield Compiler(Compilation(proves=True), Supervision(evidence), Turns())
 
 
 def plan_of(case: Case) -> Plan:

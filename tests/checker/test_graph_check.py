@@ -12,6 +12,8 @@ from pytest_e2e_accuracy import hand_over
 from pytest_e2e_accuracy.checker.proof.attention import unfused
 from pytest_e2e_accuracy.checker.proof.shadows import Shadows
 from pytest_e2e_accuracy.checker.proof.wide import Wide
+from pytest_e2e_accuracy.supervision import Supervision
+from tests.checker.fake_card import check_on
 from tests.checker.support import Model, check
 
 aten = torch.ops.aten
@@ -202,3 +204,11 @@ def test_a_result_becomes_a_shadow_without_a_copy_but_of_one_tensor_only():
         assert torch.equal(real, exact.bfloat16())
         assert torch.equal(shadows.of(real), exact)
     assert shadows.of(first).data_ptr() == exact.data_ptr() != shadows.of(second).data_ptr()
+
+
+def test_a_wrong_graph_leaves_the_figures_of_its_keys(tmp_path):
+    backend = handing_over(backward=scaling(aten.mm.default, 0))
+    check_on(Supervision(tmp_path), *deep(), backend=backend, dtype="bfloat16")
+    lines = (tmp_path / "wrong_graph.txt").read_text().splitlines()
+    verdicts = dict(line.partition(",")[0].split(": ") for line in lines)
+    assert (verdicts["output"], verdicts["0.0.weight.grad"]) == ("pass", "fail")

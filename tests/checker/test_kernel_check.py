@@ -27,25 +27,29 @@ from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof, Verdict
 DEVICE = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
-def test_faults_in_lowerings_are_found_in_their_kernels(monkeypatch):
+def test_faults_in_lowerings_are_found_in_their_kernels(monkeypatch, tmp_path):
     monkeypatch.setitem(GAINS, "kernel", 1.5)  # Some nodes are only a small term of a result.
     case = Case("", "", "bfloat16", device=DEVICE)
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1))
     workload = Workload(model, (torch.randn(512, 16),))
     plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
     plan, planter = pipeline.with_variants(plan, ""), Planter(DEVICE, {"precision": 1, "kernel": 3})
-    with planter.planting(), sweep.one_compilation(case) as compiler:
+    with planter.planting(), sweep.one_compilation(case, tmp_path) as compiler:
         sound = sweep.judged(plan, compiler.run_and_prove)
         assert (sound.status, sound.proof.is_whole, sound.dropout) == ("pass", True, "live")
         assert sound.proof.kernels_judged == sound.proof.kernel_calls > 3
         assert sound.proof.kernel_resolution < 0.01
         assert len(planter.sites) == 7
+        assert not list(tmp_path.glob("wrong_*"))
         for site in planter.sites:
             with planter.switched_on(site):
                 places = compiler.run_and_prove(plan).proof.places
             assert {(p.part, p.direction) for p in places} == {("kernel", site.direction)}, site
             assert site.operator in places[0].operators
-            assert places[0].kernel
+            evidence = (tmp_path / "wrong_kernels.txt").read_text()
+            assert evidence.startswith(f"# {places[0].kernel}\n")
+            assert f"error {places[0].error}, allowed {places[0].allowed}" in evidence
+            assert " = given" in evidence
 
 
 @contextmanager

@@ -97,8 +97,12 @@ class Compiler:
         if not self._compilation.proves:
             return compiled
         instance = partial(self._another_instance, compiled.plan)
+        prover = Prover(compiled, self._handovers, instance, self._turns)
         with configs.patch(self._settings):
-            proof = Prover(compiled, self._handovers, instance, self._turns).prove()
+            proof = prover.prove()
+        for name, lines in prover.evidence.items():
+            if lines:
+                self._backend.save(name, "\n".join([*lines, ""]))
         return replace(compiled, proof=proof)
 
     def _run_replayable(self, plan: Plan) -> CompiledRun:

@@ -41,7 +41,7 @@ class WatchedBackend:
     def __call__(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         sites = plan_dropout(graph, live=self.live_dropout)
         dynamo.label_with_own_frame(graph)
-        self._save(f"graph_{next(self._graph_numbers)}.py", graph.print_readable(False))
+        self.save(f"graph_{next(self._graph_numbers)}.py", graph.print_readable(False))
         sizes_in, described = dynamo.size_reader(graph.graph), Graph.of(graph, example_inputs)
         recipes: list[Recipe] = []
 
@@ -74,9 +74,9 @@ class WatchedBackend:
 
     def save_code(self, code: str) -> None:
         self.code.append(code)
-        self._save(f"output_code_{next(self._code_numbers)}.py", code)
+        self.save(f"output_code_{next(self._code_numbers)}.py", code)
 
-    def _save(self, name: str, text: str) -> None:
+    def save(self, name: str, text: str) -> None:
         if self._evidence is not None:
             self._evidence.mkdir(parents=True, exist_ok=True)
             (self._evidence / name).write_text(text, encoding="utf-8")

@@ -18,6 +18,7 @@ from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.divergence import Traces, in_range
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.evaluation import InFloat64
+from pytest_e2e_accuracy.checker.proof.evidence import of_keys
 from pytest_e2e_accuracy.checker.proof.folded_shadows import FoldedShadows
 from pytest_e2e_accuracy.checker.proof.runnable import Runnable, StandIn, out_of_sight
 from pytest_e2e_accuracy.checker.proof.shadows import Shadows
@@ -47,6 +48,7 @@ class GraphCheck:
     call_compiled: CompiledCall
     findings: list[Finding] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
 
     def judge(self, call: int) -> None:
         """Raises `OutOfReachError` if it cannot."""
@@ -68,6 +70,7 @@ class GraphCheck:
             forward = [f for key, f in wrong.items() if kinds[key] != "gradient"]
             worst = max(forward or wrong.values(), key=lambda finding: finding.ratio)
             self.places.append(self._place(call, "forward" if forward else "backward", worst))
+            self.evidence += of_keys(found)
 
     def _noise(self, call: int, exact: Sketches) -> Sketches:
         instance = self.plan.instance(step=self.plan.first_step(call))

@@ -15,6 +15,7 @@ from pytest_e2e_accuracy.checker.model.precision import unit_of
 from pytest_e2e_accuracy.checker.model.quantised import is_float8
 from pytest_e2e_accuracy.checker.model.tensors import private_copy
 from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof import evidence
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, InFloat64, WithNoise
 from pytest_e2e_accuracy.checker.proof.final_graph import name_of, operators_of
@@ -37,6 +38,7 @@ class KernelCheck:
         self.findings: list[Finding] = []
         self.places: list[Place] = []
         self.gaps: list[str] = []
+        self.evidence: list[str] = []
         self._is_judged: dict[Hashable, bool] = {}
         self._read: dict[Runnable, tuple[Wrapper, KernelPlan]] = {}
 
@@ -111,12 +113,17 @@ class KernelCheck:
         if wrong := [node for node, f in findings.items() if f.verdict is Verdict.FAIL]:
             first = min(wrong, key=draws.graph.order.__getitem__)
             self.places.append(_place(task, first, findings, draws))
+            self.evidence += evidence.of_kernel(task, findings)
         # A library's result that is all noise, but no more than eager gets from it, is no gap.
-        return any(
+        is_judged = any(
             finding.verdict is not Verdict.UNCHECKED
             or (not task.steps[-1].source and finding.note in (EAGER_AS_FAR_OFF, SWAMPED))
             for finding in findings.values()
         )
+        if findings and not is_judged:
+            note = next(iter(findings.values())).note
+            self.gaps.append(f"{task.steps[-1].name} could not be judged: {note}")
+        return is_judged
 
     def _findings(
         self, task: Task, given: dict[fx.Node, Any], real: dict[fx.Node, Tensor], draws: Draws

@@ -30,6 +30,8 @@ class Prover:
     ) -> None:
         self._compiled, self._plan = compiled, compiled.plan
         self._handovers, self._instance, self._turns = handovers, instance, turns
+        self.evidence: dict[str, list[str]] = {}
+        """By a file's name, its lines."""
 
     def prove(self) -> Proof:
         if obstacle := self._obstacle():
@@ -81,6 +83,7 @@ class Prover:
                 self._call(call, lambda instance: nullcontext(), check)
             except OutOfReachError as error:
                 check.gaps.append(str(error))
+        self.evidence["wrong_kernels.txt"] = check.evidence
         resolution, gap = _median_resolution(check.findings), next(iter(check.gaps), "")
         return Proof(None, resolution, check.calls, check.judged, tuple(check.places), gap)
 
@@ -93,6 +96,7 @@ class Prover:
             check.judge(call)
             if check.places:
                 self._require_all_graphs(call)
+                self.evidence["wrong_graph.txt"] = check.evidence
                 break
         unchecked = sum(finding.verdict is Verdict.UNCHECKED for finding in check.findings)
         if 2 * unchecked >= len(check.findings) and not check.places:
