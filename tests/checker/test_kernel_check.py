@@ -95,10 +95,12 @@ def test_noisy_keys_need_the_proof(noisy, proof, status):
 
 
 @pytest.mark.parametrize("count", [500, 4000])
-@pytest.mark.parametrize("kind", ["cancelling", "equal"])
+@pytest.mark.parametrize("kind", ["cancelling", "equal", "stretches"])
 def test_summation_noise_covers_a_running_sum(kind, count):
-    terms = torch.randn(count, 64) if kind == "cancelling" else torch.randn(64).repeat(count, 1)
-    terms -= terms.mean(0) * (kind == "cancelling")
+    terms = torch.randn(64).repeat(count, 1) if kind == "equal" else torch.randn(count, 64)
+    if kind == "stretches":  # Four images, each with gradients of one sign.
+        terms = terms.abs() * torch.randn(4, 64).repeat_interleave(count // 4, 0)
+    terms -= terms.mean(0) * (kind != "equal")
     exact, generator = terms.double().sum(0), torch.Generator().manual_seed(0)
     sampled = terms.double() * (1 + 1e-8 * torch.randn(count, 64).double())  # By an earlier node.
     (noisy,) = with_summation_noise(torch.ops.aten.sum.default, (sampled,), [64], generator)

@@ -22,6 +22,7 @@ _ALIKE = 2.0**-17
 _MOST_ASSUMED = 2**14
 _LONGEST_RUN = 4096
 """Inductor's C++ starts a new partial sum after so many terms."""
+_STRETCHES = 8
 
 
 def with_summation_noise(
@@ -48,8 +49,10 @@ def with_summation_noise(
             return value
         if value.device.type != generator.device.type or value.layout != torch.strided:
             return value
-        terms = min(value.numel(), _MOST_ASSUMED) * is_open
-        noise = _noise(value, max(1, terms, value.numel() // results), generator)
+        known, assumed = value.numel() // results, min(value.numel(), _MOST_ASSUMED) * is_open
+        noise = _noise(value, max(1, known, assumed), generator)
+        if known > 1 and not is_open:
+            _add_by_stretch(noise, known, generator)
         is_exact = (value == value.round()) | value.isinf()
         return torch.where(is_exact, value, value.addcmul(value, noise))
 
@@ -59,8 +62,7 @@ def with_summation_noise(
 
 def _noise(value: Tensor, terms: int, generator: torch.Generator) -> Tensor:
     # A step of one size, so that each near-tie is tipped in half of the samples.
-    signs = torch.empty_like(value).bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
-    noise = signs.mul_(_STEP * math.sqrt(terms))
+    noise = _signs(torch.empty_like(value), generator).mul_(_STEP * math.sqrt(terms))
     if terms == 1:
         return noise
     # Equal terms, as behind an average pool, are all rounded the same way, and that adds up.
@@ -70,3 +72,18 @@ def _noise(value: Tensor, terms: int, generator: torch.Generator) -> Tensor:
     pitch = torch.empty((), device=value.device).uniform_(2**10, 2**11, generator=generator)
     drift = (value.frexp().mantissa * pitch).sin_().mul_(_STEP * min(terms, _LONGEST_RUN) / 4)
     return noise.add_(drift.masked_fill_(~repeats, 0))
+
+
+def _add_by_stretch(noise: Tensor, terms: int, generator: torch.Generator) -> None:
+    """Terms of one sign, as one image's gradients may be, make the running sum large.
+
+    Its rounding stays when the next stretch cancels them. Noise of each term's own averages out.
+    """
+    step = _STEP * math.sqrt(min(terms, _LONGEST_RUN)) / 4
+    for axis, size in enumerate(noise.shape):
+        stretch = torch.arange(size, device=noise.device) * _STRETCHES // size
+        noise.movedim(axis, -1).add_(_signs(noise.new_empty(_STRETCHES), generator)[stretch] * step)
+
+
+def _signs(empty: Tensor, generator: torch.Generator) -> Tensor:
+    return empty.bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
