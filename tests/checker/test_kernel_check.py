@@ -74,6 +74,13 @@ def test_a_fault_in_the_wiring_stays_red():
     assert sorted(result.failing_keys) == ["output.0", "output.1"]
 
 
+def test_an_operator_in_a_dtype_that_only_the_compiler_has_is_no_gap():
+    def with_identity(x):
+        return x @ (x + torch.eye(300))
+
+    assert check(with_identity, torch.randn(300, 300), mode="inference").attempt.proof.is_whole
+
+
 def test_a_kernel_that_alike_layers_share_is_judged_once():
     model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(6))).eval()
     real = KernelCheck._judge

@@ -69,6 +69,8 @@ class AsWritten:
             return node.target(*args, **kwargs)  # type: ignore[operator]
         if name_of(node) in ("view", "_unsafe_view") and isinstance(args[1], list | tuple):
             return args[0].reshape(args[1])  # type: ignore[union-attr, arg-type]
+        if name_of(node) == "iota":  # `eye` counts in uint16, for which eager has no `arange`.
+            return self._call(node, args, {**kwargs, "dtype": torch.int64}).to(kwargs["dtype"])
         if name_of(node).startswith("as_strided"):
             args = (self._as_traced(args[0], node.all_input_nodes[0]), *args[1:])
         return self._call(node, args, kwargs)
