@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+_MOST_OF_A_RUN = 0.8
 _NOTABLE_SHARE = 0.03
 _ADVICE = {
     "card memory": "--e2e-size=shallow would help, or one more card",
@@ -47,8 +48,12 @@ def core_use(
     unasked: float,
     has_card: bool,
     card_is_capped: bool = False,
+    longest: tuple[str, float] = ("", 0.0),
 ) -> str:
-    """`busy`, `idle` and `unasked` are in core-seconds, of the `seconds` after start-up."""
+    """`busy`, `idle` and `unasked` are in core-seconds, of the `seconds` after start-up.
+
+    `longest` is a case's id and its seconds.
+    """
     whole = cores * seconds
     advice = dict(_ADVICE)
     if card_is_capped:
@@ -56,7 +61,9 @@ def core_use(
     losses = {f"waiting for {what}: {advice[what]}": lost for what, lost in idle.items()}
     without_worker = min(unasked, max(0, cores - workers) * seconds)
     losses[f"without a worker: more cases, or -n {cores}, would help"] = without_worker
-    losses["with no case left for them: more cases in one run would help"] = (
+    sets_the_pace = longest[1] > seconds * _MOST_OF_A_RUN
+    tail = f", as {longest[0]} alone takes {duration(longest[1])}" * sets_the_pace
+    losses[f"with no case left for them{tail}: more cases in one run would help"] = (
         unasked - without_worker
     )
     device = "the card's kernels" if has_card else "other programs or the disk"

@@ -20,7 +20,8 @@ def test_progress_says_what_cases_wait_for():
         ({"idle": {"card memory": 700}, "card_is_capped": True}, "a higher --e2e-card-memory"),
         ({"idle": {"a seat on a card": 700}}, "a higher --e2e-cases-per-card"),
         ({"unasked": 800, "workers": 8}, "50% idle without a worker: more cases, or -n 16"),
-        ({"unasked": 800}, "50% idle with no case left for them"),
+        ({"unasked": 800, "longest": ("A", 50)}, "50% idle with no case left for them: more"),
+        ({"unasked": 800, "longest": ("A", 95)}, "left for them, as A alone takes 2 min: more"),
         ({}, "50% idle while cases waited for the card's kernels"),
     ],
 )

@@ -24,6 +24,7 @@ from pytest_e2e_accuracy.plugin.options.usage import usage_errors
 from pytest_e2e_accuracy.plugin.worker import artifacts
 from pytest_e2e_accuracy.plugin.worker.case_runner import attach, wants_debug_output
 from pytest_e2e_accuracy.plugin.worker.collection import Collection
+from pytest_e2e_accuracy.reports.escape import one_line
 from pytest_e2e_accuracy.reports.phrases import END_TO_END_ONLY
 from pytest_e2e_accuracy.reports.speed import core_use
 from pytest_e2e_accuracy.reports.text import summary
@@ -87,6 +88,8 @@ class Controller:
 
         def note_core_use(_: Result) -> None:
             if not self.ledger.unfinished and (load := machine.load()) and load.busy:
+                results = self.ledger.results.items()
+                times = [(id_, sum(a.seconds for a in each.attempts)) for id_, each in results]
                 self._core_use = core_use(
                     cores=load.cores,
                     workers=workers,
@@ -97,6 +100,7 @@ class Controller:
                     unasked=load.unasked,
                     has_card=bool(self.ledger.probe.cards),
                     card_is_capped=bool(self.limits.card_memory),
+                    longest=max(times, key=lambda pair: pair[1]),
                 )
 
         self.progress.waits = lambda: load.waiting if (load := machine.load()) else {}
@@ -181,7 +185,7 @@ class Controller:
         for line in summary(self.ledger.run()):
             terminalreporter.line(line)
         if self._core_use:
-            terminalreporter.line(self._core_use)
+            terminalreporter.line(one_line(self._core_use))
         if wants_debug_output():
             say(self.config, f"Each case's whole log is under {self.root}")
         for line in self._closing_lines:
