@@ -13,7 +13,6 @@ from pytest_e2e_accuracy.checker.hardware.devices import CPU
 from pytest_e2e_accuracy.checker.model.instance import THINNING
 from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
 from pytest_e2e_accuracy.checker.plan import Plan
-from pytest_e2e_accuracy.result import PROOF_STAGES
 from pytest_e2e_accuracy.suites.workload import Footprint
 from pytest_e2e_accuracy.supervision import CONTEXT, GIB, USABLE_SHARE, Supervision
 from pytest_e2e_accuracy.variants import processes, rows
@@ -164,8 +163,7 @@ def _corrected(
         then = estimate(replace(case, dtype=measured["dtype"]), footprint, device, reference_device)
         peaks = {k: peak * needs[k] / then[k] for k, peak in measured["peaks"].items() if k in then}
         if "reference" in peaks:  # It may have run end to end only.
-            share = peaks["reference"] / needs["reference"]
-            peaks = {stage: needs[stage] * share for stage in PROOF_STAGES} | peaks
+            peaks.setdefault("graphs", needs["graphs"] * peaks["reference"] / needs["reference"])
         needs |= _with_margin(peaks)
     return needs
 
