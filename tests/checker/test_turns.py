@@ -1,7 +1,9 @@
 """A check holds the card only while it computes, and running out costs no compilation."""
 
 import functools
+import gc
 import re
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -9,7 +11,9 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_e2e_accuracy.checker.compile.speedups import collector_paused
 from pytest_e2e_accuracy.checker.hardware import sizing
+from pytest_e2e_accuracy.checker.hardware.allocator import Allocator
 from pytest_e2e_accuracy.checker.proof.graph_check import GraphCheck
 from pytest_e2e_accuracy.checker.reference.widened import Widened
 from pytest_e2e_accuracy.isolation.scheduling.peaks import peaks_of
@@ -59,6 +63,23 @@ def test_no_graph_is_compiled_with_a_turn_or_with_weights_on_the_card(compilatio
     assert (attempt.status, attempt.message, attempt.dropout) == ("pass", "", "live")
     assert seen == [(False, False)] * 2
     assert attempt.findings == check_on(Supervision(), *two_layers()).findings
+
+
+@pytest.mark.parametrize("freezes", [True, False])
+def test_garbage_that_was_frozen_in_a_compilation_leaves_the_card(monkeypatch, request, freezes):
+    request.addfinalizer(gc.unfreeze)
+    cycle = [torch.ones(1)]
+    cycle.append(cycle)
+    tensor = weakref.ref(cycle[0])
+
+    def figures(device):
+        return {"allocated_bytes.all.current": 2**30 * (tensor() is not None)}
+
+    monkeypatch.setattr(torch.accelerator, "memory_stats", figures)
+    with collector_paused(for_good=True):
+        del cycle
+    Allocator(torch.device("cpu"), freezes=freezes).collect_garbage()
+    assert (tensor() is None) == freezes  # In a caller's own process, what is frozen is theirs.
 
 
 def test_a_backend_that_may_read_the_weights_gets_them():

@@ -21,13 +21,18 @@ def allocator_of(device: torch.device, supervision: Supervision) -> Allocator | 
     if device == devices.CPU:
         return None
     shared = supervision.card_memory if supervision.card is not None else None
-    return Allocator(device, ThreadStacks.if_worth_it(device, shared) if shared else None)
+    stacks = ThreadStacks.if_worth_it(device, shared) if shared else None
+    return Allocator(device, stacks, freezes=supervision.may_park)
 
 
 class Allocator:
-    def __init__(self, device: torch.device, stacks: ThreadStacks | None = None) -> None:
+    def __init__(
+        self, device: torch.device, stacks: ThreadStacks | None = None, *, freezes: bool = False
+    ) -> None:
+        """`freezes` tells that this process hides its objects from the collector as it compiles."""
         self._device = device
         self._stacks = stacks
+        self._freezes, self._lasting = freezes, 0
         self.overhead = stacks.size if stacks else 0
         """What a turn takes outside the allocator."""
 
@@ -45,8 +50,15 @@ class Allocator:
 
     def collect_garbage(self) -> None:
         """For when nothing should be left. A collection takes a second after a compilation."""
-        if self._figures()["allocated_bytes.all.current"] > _FEW_BYTES:
+        self.trim()
+        if self._allocated() > _FEW_BYTES:
             gc.collect()
+        if self._freezes and self._allocated() > self._lasting + _FEW_BYTES:
+            # After a graph break, a cycle in Dynamo can hold a whole call's results.
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+            self._lasting = self._allocated()
 
     def trim(self) -> None:
         """Hand freed memory back to the driver."""
@@ -70,6 +82,9 @@ class Allocator:
     def reset_peak(self) -> None:
         with suppress(RuntimeError):
             torch.accelerator.reset_peak_memory_stats(self._device)
+
+    def _allocated(self) -> int:
+        return self._figures()["allocated_bytes.all.current"]
 
     def _figures(self) -> Counter[str]:
         try:
