@@ -4,6 +4,7 @@ import pytest
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.scheduling.admission import Admission
+from pytest_e2e_accuracy.isolation.scheduling.card import PATIENCE
 from pytest_e2e_accuracy.isolation.scheduling.idle import IdleClock
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
 from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks
@@ -51,15 +52,17 @@ def test_the_host_and_the_seats_have_limits_too():
     assert admission.waits() == {Wait.SEAT: 2, Wait.HOST: 1}
 
 
-def test_a_large_turn_is_overtaken_for_one_round_and_no_more():
+def test_a_large_turn_is_overtaken_for_a_while_and_no_longer():
     admission = Admission(16, 100 * GIB)
-    early, large, second, third = admitted(admission, 4, {0: 80})
-    assert ask(admission, early, 30) == [early]
+    holder, large, other = admitted(admission, 3, {0: 80})
+    assert ask(admission, holder, 30) == [holder]
     assert ask(admission, large, 60) == []
-    assert ask(admission, second, 30) == [second]
-    assert release(admission, early) == []
-    assert ask(admission, third, 30) == []
-    assert release(admission, second) == [large]
+    for _ in range(PATIENCE // 2):  # Turns that overlap, so that the card is never empty.
+        assert ask(admission, other, 30) == [other]
+        assert release(admission, holder) == []
+        holder, other = other, holder
+    assert ask(admission, other, 30) == []
+    assert release(admission, holder) == [large]
 
 
 def test_a_margin_is_given_up_before_neighbours_are_sent_away():

@@ -8,6 +8,8 @@ from pytest_e2e_accuracy.isolation.scheduling.queue import Queue
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket
 from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE, Grant, Holding
 
+PATIENCE = 100
+"""Emptying a card for a large turn idles many cores, and room often comes about by itself."""
 _LEAST_SHARE_FOR_TURNS = 0.3
 _NEXT_TO_NOTHING = 128 * 2**20
 
@@ -22,7 +24,7 @@ class Card:
     def __init__(self, size: int) -> None:
         self.members: list[Ticket] = []
         """Those with a context."""
-        self.turns: Queue[Ticket] = Queue(self._fit)
+        self.turns: Queue[Ticket] = Queue(self._fit, PATIENCE)
         self._size = size
         self._context = CONTEXT
         self._foreign = 0

@@ -12,15 +12,16 @@ T = TypeVar("T", bound=Hashable)
 class Queue(Generic[T]):
     """First come, first served, but a claim that does not fit yet may be overtaken.
 
-    While those that were in before it keep it out anyway, overtaking costs it nothing. After that,
-    others get only the room that it will not need. So it waits for two rounds at most.
+    It lets anyone pass for `patience` events, each a claim that joins or gets in. While those that
+    were in by then keep it out anyway, overtaking costs it nothing. After that, others get only the
+    room that it will not need. So it waits for two more rounds at most.
     """
 
-    def __init__(self, fit: Callable[[Sequence[T]], bool]) -> None:
+    def __init__(self, fit: Callable[[Sequence[T]], bool], patience: int = 0) -> None:
         self.holders: dict[T, int] = {}
         self.waiting: dict[T, int] = {}
         """Both tell the order of events."""
-        self._fit = fit
+        self._fit, self._patience = fit, patience
         self._urgent: set[T] = set()
         self._events = itertools.count()
 
@@ -52,7 +53,9 @@ class Queue(Generic[T]):
                 yield claim
 
     def _may_overtake(self, claim: T, blocked: T) -> bool:
-        since = self.waiting[blocked]
+        since = self.waiting[blocked] + self._patience
+        if self.waiting[claim] <= since:
+            return True
         older = [holder for holder, granted in self.holders.items() if granted < since]
         newer = [holder for holder, granted in self.holders.items() if granted > since]
         return not self._fit([*older, blocked]) or self._fit([*newer, claim, blocked])

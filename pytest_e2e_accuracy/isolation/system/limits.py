@@ -15,7 +15,7 @@ from pytest_e2e_accuracy.isolation.system import cgroups
 from pytest_e2e_accuracy.supervision import GIB
 
 MEMORY_OF_A_WORKER = 2 * GIB
-_CORES_FOR_A_SPARE_WORKER = 8
+_CORES_FOR_A_SPARE_WORKER = 4
 
 
 @dataclass(frozen=True)
