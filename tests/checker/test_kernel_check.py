@@ -2,12 +2,14 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.verdict import convolutional, sweep
 from benchmarks.verdict.inductor_faults import GAINS, Planter
@@ -17,6 +19,7 @@ from pytest_e2e_accuracy.checker import pipeline
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.evaluation import WithNoise
+from pytest_e2e_accuracy.checker.proof.final_graph import Piece
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
 from pytest_e2e_accuracy.checker.proof.wide import Wide
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
@@ -120,6 +123,17 @@ def test_a_stored_value_that_looks_round_may_not_have_been():
     values, mask = torch.tensor([[5, 0.3], [1, 0]], dtype=torch.bfloat16)
     assert 0 < abs(noisy.before_rounding(values).max() / 5 - 1) < 2**-7
     assert noisy.before_rounding(mask).tolist() == [1, 0]
+
+
+def test_a_widened_result_has_the_unit_of_the_rounding_that_its_kernel_did():
+    def casts(x):
+        widened = partial(torch.ops.prims.convert_element_type, dtype=torch.float32)
+        return widened(x.sum(0).view(2, 2)), widened(x.t()), widened(x.sum(1)).exp()
+
+    graph = make_fx(casts)(torch.ones(3, 4, dtype=torch.float16)).graph
+    given, results = graph.find_nodes(op="placeholder"), graph.output_node().all_input_nodes
+    piece = Piece(list(graph.nodes), set(given), set(), results)
+    assert list(map(piece.rounded_to, results)) == [torch.float16, torch.float32, torch.float32]
 
 
 @pytest.mark.thorough

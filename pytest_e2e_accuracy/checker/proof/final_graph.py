@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from pytest_e2e_accuracy.checker.randomness.inductor_draws import Recipe, follow_draw
@@ -36,6 +37,19 @@ class Piece:
     @property
     def computed(self) -> list[fx.Node]:
         return [node for node in self.nodes if node not in self.given and node not in self.done]
+
+    def rounded_to(self, node: fx.Node) -> torch.dtype:
+        """A cast to a wider dtype keeps the rounding that this piece has done before it."""
+        own: torch.dtype = node.meta["val"].dtype
+        while own == torch.float32 and node not in self.given:
+            if not _is_view(node):
+                dtype: torch.dtype = node.meta["val"].dtype
+                if dtype in (torch.float16, torch.bfloat16):
+                    return dtype
+                if name_of(node) != "convert_element_type":
+                    break
+            node = node.all_input_nodes[0]
+        return own
 
 
 class FinalGraph:

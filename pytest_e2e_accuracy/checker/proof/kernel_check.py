@@ -139,7 +139,7 @@ class KernelCheck:
         for node in list(exact):
             dtype = real[node].dtype
             value, theirs = _comparable(real[node]), _comparable(eager[node].to(dtype))
-            unit = _unit(dtype, plan.precision.tf32 and multiplies)
+            unit = _unit(piece.rounded_to(node), plan.precision.tf32 and multiplies)
             criterion = Criterion(unit, plan.tolerance)
             reference = _comparable(exact.pop(node))
             outcomes[node] = compare(node.name, "", value, theirs, reference, criterion)
