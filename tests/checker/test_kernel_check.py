@@ -77,11 +77,14 @@ def test_a_fault_in_the_wiring_stays_red():
     assert sorted(result.failing_keys) == ["output.0", "output.1"]
 
 
-def test_an_operator_in_a_dtype_that_only_the_compiler_has_is_no_gap():
-    def with_identity(x):
-        return x @ (x + torch.eye(300))
+def test_a_large_identity_and_a_mask_that_overflows_are_no_gaps():
+    def with_both(x):
+        mask = torch.where(torch.eye(300) > 0, torch.finfo(torch.float32).min, 0).bfloat16()
+        return torch.addmm(mask, x, x).exp()
 
-    assert check(with_identity, torch.randn(300, 300), mode="inference").attempt.proof.is_whole
+    x = torch.randn(300, 300) / 20
+    proof = check(with_both, x, mode="inference", dtype="bfloat16").attempt.proof
+    assert (proof.gap, proof.is_whole) == ("", True)
 
 
 def test_a_kernel_that_alike_layers_share_is_judged_once():

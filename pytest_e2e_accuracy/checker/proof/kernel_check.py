@@ -141,7 +141,7 @@ class KernelCheck:
             value, theirs = _comparable(real[node]), _comparable(eager[node].to(dtype))
             unit = _unit(piece.rounded_to(node), plan.precision.tf32 and multiplies)
             criterion = Criterion(unit, plan.tolerance)
-            reference = _comparable(exact.pop(node))
+            reference = _comparable(_with_overflowed_masks(exact.pop(node), dtype))
             outcomes[node] = compare(node.name, "", value, theirs, reference, criterion)
         del eager
         suspects = {node: o for node, o in outcomes.items() if not isinstance(o, Finding)}
@@ -160,6 +160,13 @@ class KernelCheck:
 def _unit(dtype: torch.dtype, tf32: bool) -> float:
     """A half result is rounded once, which a model's unit allows for twice over."""
     return unit_of(dtype, tf32) / (2 if dtype.itemsize == 2 else 1)
+
+
+def _with_overflowed_masks(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast rounds a mask of float32's lowest value to minus infinity, and rightly so."""
+    if dtype in (torch.float16, torch.bfloat16) and (lost := exact.to(dtype).isneginf()).any():
+        return exact.masked_fill(lost, -math.inf)
+    return exact
 
 
 def _comparable(value: Tensor) -> Tensor:
