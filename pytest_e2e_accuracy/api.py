@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -99,8 +99,11 @@ def check(
         raise InputError(f"the seed must be a whole number, not {seed!r}")
     if not isinstance(end_to_end_only, bool):
         raise InputError(f"end_to_end_only must be True or False, not {end_to_end_only!r}")
+    if not (isinstance(ranks := settings.get("ranks", 2), int) and ranks >= 2):
+        raise InputError(f"ranks must be a whole number, 2 or more, not {ranks!r}")
     for name in {"options", "imports"} & settings.keys():
-        settings[name] = (*([given] if isinstance(given := settings[name], str) else given),)
+        settings[name] = _strings(name, settings[name])
+    settings["reference_device"] = str(settings.get("reference_device") or "auto")
     case = Case(
         suite="check",
         model=subject.name,
@@ -115,6 +118,14 @@ def check(
         **settings,
     )
     return CheckResult(*subject.check(case, follows_tf32=not dtype))
+
+
+def _strings(name: str, given: Any) -> tuple[str, ...]:
+    if isinstance(given, Iterable) and not isinstance(given, Mapping):
+        strings = (given,) if isinstance(given, str) else tuple(given)
+        if all(isinstance(each, str) for each in strings):
+            return strings
+    raise InputError(f"{name} must be a string or a list of strings, not {given!r}")
 
 
 def assert_accurate(model: Any, inputs: Any = None, **arguments: Any) -> CheckResult:
