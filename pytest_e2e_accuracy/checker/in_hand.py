@@ -83,6 +83,7 @@ class InHand:
         """Also returns the case as it ran: in tf32, if it follows the user's switches there."""
         backends.import_modules(case.imports)  # It may bring the device.
         device = devices.resolve_device(case.device)
+        devices.resolve_device(case.reference_device)
         compilation_of(self.backend, case.options, self.compile)
         backend = self.backend
         if not isinstance(backend, str):
