@@ -77,6 +77,24 @@ def test_a_fault_in_the_wiring_stays_red():
     assert sorted(result.failing_keys) == ["output.0", "output.1"]
 
 
+def test_a_backend_that_gives_inductor_only_some_graphs_is_not_proved():
+    def two_products(x):
+        product = x @ x
+        torch._dynamo.graph_break()
+        return torch.bmm(product[None], x[None])
+
+    def but_for(target):
+        def backend(graph, example_inputs):
+            is_left = any(node.target is target for node in graph.graph.nodes)
+            return graph if is_left else torch._inductor.compile(graph, example_inputs)
+
+        result = check(two_products, torch.randn(8, 8), backend=backend, mode="inference")
+        return result.status, result.attempt.proof.gap
+
+    assert but_for(torch.bmm) == ("pass", "the backend hands over only some of its graphs")
+    assert but_for(torch.sin) == ("pass", "")
+
+
 def test_a_large_identity_and_a_mask_that_overflows_are_no_gaps():
     def with_both(x):
         mask = torch.where(torch.eye(300) > 0, torch.finfo(torch.float32).min, 0).bfloat16()

@@ -81,6 +81,9 @@ class Prover:
         for call in self._calls_with_new_graphs():
             try:
                 self._call(call, lambda instance: nullcontext(), check)
+                # Inductor gets every graph, and keeps back only those that compute nothing.
+                if self._plan.compilation.backend != "inductor":
+                    self._require_all_graphs(call)
             except OutOfReachError as error:
                 check.gaps.append(str(error))
         self.evidence["wrong_kernels.txt"] = check.evidence
@@ -104,7 +107,7 @@ class Prover:
         return Proof(_median_resolution(check.findings), places=tuple(check.places))
 
     def _require_all_graphs(self, call: int) -> None:
-        """Code that was not handed over leaves no shadows, and that would look like a fault."""
+        """Other code has no kernels to judge. It may leave no shadows, which looks like a fault."""
         ran, seen = self._handovers.ran, self._compiled.observations[call].values()
         forward = sum(not runnable.is_backward for runnable in ran)
         lacks_backward = forward == len(ran) and any(each.kind == "gradient" for each in seen)
