@@ -34,7 +34,7 @@ class Step:
 class Wrapper:
     def __init__(self, module: ModuleType, text: str) -> None:
         self._module, self._code = module, GeneratedCode(text)
-        tree = self._code.tree
+        self._lines, tree = text.splitlines(), self._code.tree
         classes = (each.body for each in tree.body if isinstance(each, ast.ClassDef))
         statements = (statement for body in (tree.body, *classes) for statement in body)
         self._function = next(
@@ -77,12 +77,19 @@ class Wrapper:
         match statement:
             case ast.Assign([ast.Name(name)], value) if part := _PART.match(ast.unparse(value)):
                 # One of a library's results, or the sum of a kernel's partial ones.
-                if step := next((s for s in reversed(self.steps) if part[1] in s.writes), None):
-                    step.writes[name] = step.writes[part[1]] + part.string.removeprefix(part[1])
+                self._name_result(name, part[1], part.string.removeprefix(part[1]))
+            case ast.Assign([ast.Name(name)], ast.Name(result)):
+                # A library's only result. Memory that is taken over has a comment, such as "reuse".
+                if "#" not in self._lines[statement.lineno - 1]:
+                    self._name_result(name, result)
             case ast.Assign([ast.Name(result)], ast.Call() as call):
                 self._add(statement, call, [result])
             case ast.Expr(ast.Call() as call):
                 self._add(statement, call, [])
+
+    def _name_result(self, name: str, written: str, selection: str = "") -> None:
+        if step := next((s for s in reversed(self.steps) if written in s.writes), None):
+            step.writes[name] = step.writes[written] + selection
 
     def _add(self, statement: ast.stmt, call: ast.Call, writes: list[str]) -> None:
         name = ast.unparse(call.func).removesuffix(".run")
