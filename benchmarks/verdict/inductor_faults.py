@@ -98,8 +98,12 @@ class Planter:
         varying = {node for node in graph.inputs if _is_float(node)}
         for node in graph.order:
             varying.update([node] if varying.intersection(node.all_input_nodes) else [])
-        free = [n for n in graph.order if n in varying and _is_float(n) and not only_moves(n)]
-        free = [node for node in free if not graph.is_changed(node)]
+        # What is only compared with zero, as in a ReLU's backward, is the same at any scale.
+        felt = {*graph.outputs, *graph.changes_to_inputs}
+        for node in reversed(graph.order):
+            felt.update(node.all_input_nodes if node in felt and not _is_mask(node) else [])
+        free = [n for n in graph.order if n in varying and n in felt and _is_float(n)]
+        free = [node for node in free if not (only_moves(node) or graph.is_changed(node))]
         for kind, count in self._counts.items():
             eligible = [node for node in free if kind != "precision" or _is_long_sum(node)]
             for node in self._random.sample(eligible, min(count, len(eligible))):
@@ -139,6 +143,10 @@ class Planter:
 
 def _is_float(node: fx.Node) -> bool:
     return isinstance(example := node.meta.get("val"), Tensor) and example.is_floating_point()
+
+
+def _is_mask(node: fx.Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) == torch.bool
 
 
 def _is_long_sum(node: fx.Node) -> bool:
