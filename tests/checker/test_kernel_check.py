@@ -18,7 +18,7 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker import pipeline
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation
 from pytest_e2e_accuracy.checker.plan import Plan
-from pytest_e2e_accuracy.checker.proof.evaluation import WithNoise
+from pytest_e2e_accuracy.checker.proof.evaluation import WithNoise, WithSomeRounding
 from pytest_e2e_accuracy.checker.proof.final_graph import Piece
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
 from pytest_e2e_accuracy.checker.proof.wide import Wide
@@ -93,6 +93,52 @@ def test_a_backend_that_gives_inductor_only_some_graphs_is_not_proved():
 
     assert but_for(torch.bmm) == ("pass", "the backend hands over only some of its graphs")
     assert but_for(torch.sin) == ("pass", "")
+
+
+@torch.library.custom_op("kernel_check::halved", mutates_args=())
+def halved(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halved.register_fake(torch.empty_like)
+
+
+def test_a_library_call_with_one_result_is_judged():
+    proof = check(lambda x: halved(x @ x), torch.randn(8, 8), mode="inference").attempt.proof
+    assert (proof.gap, proof.kernels_judged, proof.kernel_calls) == ("", 2, 2)
+
+
+def test_a_wrong_term_is_found_under_the_rounding_of_its_result(tmp_path):
+    class WithSmallTerms(nn.Module):
+        def forward(self, x, y):
+            return torch.where(x > 0, x, x * y / 64) + y.sin() / 64
+
+    case = Case("", "", "bfloat16", "inference", device=DEVICE)
+    workload = Workload(WithSmallTerms(), tuple(torch.randn(2, 128, 128)))
+    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
+    plan, planter = pipeline.with_variants(plan, ""), Planter(DEVICE, {"kernel": 9})
+    with planter.planting(), sweep.one_compilation(case, tmp_path) as compiler:
+        assert compiler.run_and_prove(plan).proof.is_whole
+        small = [site for site in planter.sites if site.operator in ("aten.sin", "aten.mul")]
+        assert len(small) == 2
+        for site in small:
+            with planter.switched_on(site):
+                (place,) = compiler.run_and_prove(plan).proof.places
+            assert place.error == pytest.approx(GAINS["kernel"] - 1, rel=0.3)
+            assert "fail, term error" in (tmp_path / "wrong_kernels.txt").read_text()
+
+
+def test_a_term_that_rounding_swallows_is_no_fault():
+    """With these casts, the kernel rounds the inner sum, and so loses its small term everywhere."""
+    options = "torch._inductor.config.emulate_precision_casts=True"
+    x, y, z = torch.randn(3, 128, 128)
+    inputs = x.abs() + 1, y.abs() / 4096, z
+    settings = {"dtype": "bfloat16", "mode": "inference", "device": DEVICE, "options": options}
+    with mock.patch.object(
+        WithSomeRounding, "run", autospec=True, side_effect=WithNoise.run
+    ) as run:
+        assert check(lambda x, y, z: (x + y) * z, inputs, **settings).attempt.proof.is_whole
+    assert run.called
 
 
 def test_a_large_identity_and_a_mask_that_overflows_are_no_gaps():

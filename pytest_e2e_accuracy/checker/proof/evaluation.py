@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -139,8 +140,11 @@ class WithNoise(InFloat64):
             if is_strided(value) and value.dtype == torch.float64 and is_strided(example):
                 # Masks and maxima need no rounding, and stay exact. A card's quotient may not.
                 is_exact = (value.to(example.dtype) == value) & (name_of(node) != "div")
-                self._add_noise(value, example.dtype, is_exact)
+                self._round(value, example.dtype, is_exact)
         return result
+
+    def _round(self, value: Tensor, dtype: torch.dtype, is_exact: Tensor) -> None:
+        self._add_noise(value, dtype, is_exact)
 
     def _add_noise(self, value: Tensor, dtype: torch.dtype, is_exact: Tensor) -> None:
         if value.device.type != self._generator.device.type or 0 in value.stride():
@@ -148,6 +152,20 @@ class WithNoise(InFloat64):
         reach = torch.finfo(dtype).eps * (_REACH_IN_HALF if dtype in _HALVES else _REACH)
         noise = torch.empty_like(value).uniform_(-reach, reach, generator=self._generator)
         value.add_(noise.mul_(value).masked_fill_(is_exact | value.isinf(), 0))
+
+
+class WithSomeRounding(WithNoise):
+    """Half nodes really round, or do not. Unlike noise, that can lose a small term everywhere."""
+
+    def __init__(self, draws: Draws, wide: Wide, seed: int) -> None:
+        super().__init__(draws, wide, seed)
+        self._coin = random.Random(seed)
+
+    def _round(self, value: Tensor, dtype: torch.dtype, is_exact: Tensor) -> None:
+        if dtype not in _HALVES:
+            self._add_noise(value, dtype, is_exact)
+        elif self._coin.random() < 0.5 and 0 not in value.stride():
+            value.copy_(value.to(dtype))
 
 
 def _rounded(number: float, dtype: Any) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,12 +17,19 @@ from pytest_e2e_accuracy.checker.model.tensors import private_copy
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof import evidence
 from pytest_e2e_accuracy.checker.proof.draws import Draws
-from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, InFloat64, WithNoise
+from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
 from pytest_e2e_accuracy.checker.proof.final_graph import name_of, operators_of
 from pytest_e2e_accuracy.checker.proof.kernel_plan import KernelPlan, Task
 from pytest_e2e_accuracy.checker.proof.runnable import Runnable, out_of_sight
+from pytest_e2e_accuracy.checker.proof.small_terms import (
+    NotingTerms,
+    Term,
+    TermCheck,
+    Values,
+    WithLargerTerm,
+)
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
-from pytest_e2e_accuracy.checker.verdict.comparison import compare
+from pytest_e2e_accuracy.checker.verdict.comparison import Suspect, compare
 from pytest_e2e_accuracy.checker.verdict.criterion import EAGER_AS_FAR_OFF, SWAMPED, Criterion
 from pytest_e2e_accuracy.checker.verdict.judge import SAMPLES
 from pytest_e2e_accuracy.result import Finding, Place, Verdict
@@ -128,12 +135,13 @@ class KernelCheck:
     def _findings(
         self, task: Task, given: dict[fx.Node, Any], real: dict[fx.Node, Tensor], draws: Draws
     ) -> dict[fx.Node, Finding]:
-        piece, plan = task.piece, self._plan
-        exact = InFloat64(draws, self._wide).run(piece, given)
+        piece, plan, wide = task.piece, self._plan, self._wide
+        exact = (noting := NotingTerms(draws, wide)).run(piece, given)
         exact = {node: value for node, value in exact.items() if value is not None}
         # A library rounds inside as it does for eager. A generated kernel rounds what it stores.
         multiplies = any(_PRODUCTS.search(name_of(node)) for node in piece.computed)
         is_as_eager = multiplies or not all(step.source for step in task.steps)
+        terms = TermCheck(real, {} if is_as_eager else exact, plan.tolerance)
         eager = AsWritten(draws).run(piece, given) if is_as_eager else exact
         outcomes = {}
         for node in list(exact):
@@ -144,17 +152,37 @@ class KernelCheck:
             reference = _comparable(_with_overflowed_masks(exact.pop(node), dtype))
             outcomes[node] = compare(node.name, "", value, theirs, reference, criterion)
         del eager
-        suspects = {node: o for node, o in outcomes.items() if not isinstance(o, Finding)}
+        findings = _after_second_look(outcomes, self._samples(WithNoise, task, given, draws))
+        outcomes.clear()
+
+        def with_larger(term: Term) -> Values:
+            return WithLargerTerm(draws, wide, term).run(piece, given)
+
+        def samples() -> Iterator[Values]:
+            yield AsWritten(draws).run(piece, given)
+            yield from self._samples(WithSomeRounding, task, given, draws)
+
+        return findings | terms.failures(findings, noting.small_terms(), with_larger, samples())
+
+    def _samples(
+        self, kind: type[WithNoise], task: Task, given: dict[fx.Node, Any], draws: Draws
+    ) -> Iterator[dict[fx.Node, Any]]:
         for seed in range(SAMPLES):
-            if not suspects:
-                break
-            noisy = WithNoise(draws, self._wide, seed)
+            noisy = kind(draws, self._wide, seed)
             unrounded = {node: noisy.before_rounding(given[node]) for node in task.unrounded}
-            sample = noisy.run(piece, given | unrounded)
-            for node, suspect in suspects.items():
-                suspect.add_sample(_comparable(sample.pop(node)))
-            suspects = {n: s for n, s in suspects.items() if s.finding().verdict is Verdict.FAIL}
-        return {n: o if isinstance(o, Finding) else o.finding() for n, o in outcomes.items()}
+            yield noisy.run(task.piece, given | unrounded)
+
+
+def _after_second_look(
+    outcomes: Mapping[fx.Node, Finding | Suspect], samples: Iterator[dict[fx.Node, Any]]
+) -> dict[fx.Node, Finding]:
+    suspects = {node: o for node, o in outcomes.items() if not isinstance(o, Finding)}
+    while suspects and (sample := next(samples, None)):
+        for node, suspect in suspects.items():
+            suspect.add_sample(_comparable(sample.pop(node)))
+        sample.clear()
+        suspects = {n: s for n, s in suspects.items() if s.finding().verdict is Verdict.FAIL}
+    return {n: o if isinstance(o, Finding) else o.finding() for n, o in outcomes.items()}
 
 
 def _unit(dtype: torch.dtype, tf32: bool) -> float:
@@ -191,6 +219,7 @@ def _place(task: Task, wrong: fx.Node, findings: Mapping[fx.Node, Finding], draw
     right = {node: node for node, f in findings.items() if f.verdict is Verdict.PASS}
     wanted = [content for content in task.results.values() if content.node is wrong]
     nodes = graph.piece(wanted, {node: node for node in task.piece.given} | right).computed
+    nodes = nodes or [wrong]  # A copy computes nothing.
     return Place(
         "kernel",
         graph.direction,

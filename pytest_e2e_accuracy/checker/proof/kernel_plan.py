@@ -68,7 +68,11 @@ class KernelPlan:
         changed = ((node, self._ready[name].after) for node, name in usable.items())
         known = {node: after for node, after in changed if order[after] <= start}
         for content in results.values():
-            known.pop(content.node, None)
+            is_copy = (
+                content.node in self._of_libraries and known.get(content.node) is content.after
+            )
+            if not is_copy:  # A library's result in another layout is held against that result.
+                known.pop(content.node, None)
         piece = self._graph.piece(results.values(), known)
         sources = {node: usable[node] for node in piece.given if node in known}
         steps = [*dict.fromkeys(steps), step]
