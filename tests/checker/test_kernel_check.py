@@ -141,13 +141,14 @@ def test_a_term_that_rounding_swallows_is_no_fault():
     assert run.called
 
 
-def test_a_large_identity_and_a_mask_that_overflows_are_no_gaps():
-    def with_both(x):
+def test_a_large_identity_a_mask_that_overflows_and_a_computed_index_are_no_gaps():
+    def with_all(x):
         mask = torch.where(torch.eye(300) > 0, torch.finfo(torch.float32).min, 0).bfloat16()
-        return torch.addmm(mask, x, x).exp()
+        half = x[0].float().abs() + 149.5
+        return torch.addmm(mask, x, x).exp()[(half + half.flip(0)).long()]
 
     x = torch.randn(300, 300) / 20
-    proof = check(with_both, x, mode="inference", dtype="bfloat16").attempt.proof
+    proof = check(with_all, x, mode="inference", dtype="bfloat16").attempt.proof
     assert (proof.gap, proof.is_whole) == ("", True)
 
 

@@ -1,46 +1,31 @@
-"""Judges each distinct kernel on its real inputs, against its piece of the graph in float64."""
+"""Runs the compiled code step by step, and has each distinct kernel judged on its real inputs."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.checker.model.precision import unit_of
-from pytest_e2e_accuracy.checker.model.quantised import is_float8
 from pytest_e2e_accuracy.checker.model.tensors import private_copy
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof import evidence
 from pytest_e2e_accuracy.checker.proof.draws import Draws
-from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
-from pytest_e2e_accuracy.checker.proof.final_graph import name_of, operators_of
+from pytest_e2e_accuracy.checker.proof.final_graph import operators_of
 from pytest_e2e_accuracy.checker.proof.kernel_plan import KernelPlan, Task
+from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
 from pytest_e2e_accuracy.checker.proof.runnable import Runnable, out_of_sight
-from pytest_e2e_accuracy.checker.proof.small_terms import (
-    NotingTerms,
-    Term,
-    TermCheck,
-    Values,
-    WithLargerTerm,
-)
-from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
-from pytest_e2e_accuracy.checker.verdict.comparison import Suspect, compare
-from pytest_e2e_accuracy.checker.verdict.criterion import EAGER_AS_FAR_OFF, SWAMPED, Criterion
-from pytest_e2e_accuracy.checker.verdict.judge import SAMPLES
+from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError
+from pytest_e2e_accuracy.checker.verdict.criterion import EAGER_AS_FAR_OFF, SWAMPED
 from pytest_e2e_accuracy.result import Finding, Place, Verdict
 from pytest_e2e_accuracy.torch_compat.wrapper import Step, Wrapper
-
-_PRODUCTS = re.compile(r"mm$|convolution|attention|linear")
 
 
 class KernelCheck:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._wide = plan, Wide(plan.reference_device)
+        self._plan = plan
         self.calls = self.judged = 0
         self.findings: list[Finding] = []
         self.places: list[Place] = []
@@ -112,7 +97,7 @@ class KernelCheck:
             given |= {node: _as_node(given[node], node, draws) for node in task.sources}
             nodes = {content.node: written[name] for name, content in task.results.items()}
             real = {node: _as_node(value, node, draws) for node, value in nodes.items()}
-            findings = self._findings(task, given, real, draws)
+            findings = KernelCall(task, given, real, draws, self._plan).findings()
         except OutOfReachError as error:
             self.gaps.append(str(error))
             return False
@@ -131,75 +116,6 @@ class KernelCheck:
             note = next(iter(findings.values())).note
             self.gaps.append(f"{task.steps[-1].name} could not be judged: {note}")
         return is_judged
-
-    def _findings(
-        self, task: Task, given: dict[fx.Node, Any], real: dict[fx.Node, Tensor], draws: Draws
-    ) -> dict[fx.Node, Finding]:
-        piece, plan, wide = task.piece, self._plan, self._wide
-        exact = (noting := NotingTerms(draws, wide)).run(piece, given)
-        exact = {node: value for node, value in exact.items() if value is not None}
-        # A library rounds inside as it does for eager. A generated kernel rounds what it stores.
-        multiplies = any(_PRODUCTS.search(name_of(node)) for node in piece.computed)
-        is_as_eager = multiplies or not all(step.source for step in task.steps)
-        terms = TermCheck(real, {} if is_as_eager else exact, plan.tolerance)
-        eager = AsWritten(draws).run(piece, given) if is_as_eager else exact
-        outcomes = {}
-        for node in list(exact):
-            dtype = real[node].dtype
-            value, theirs = _comparable(real[node]), _comparable(eager[node].to(dtype))
-            unit = _unit(piece.rounded_to(node), plan.precision.tf32 and multiplies)
-            criterion = Criterion(unit, plan.tolerance)
-            reference = _comparable(_with_overflowed_masks(exact.pop(node), dtype))
-            outcomes[node] = compare(node.name, "", value, theirs, reference, criterion)
-        del eager
-        findings = _after_second_look(outcomes, self._samples(WithNoise, task, given, draws))
-        outcomes.clear()
-
-        def with_larger(term: Term) -> Values:
-            return WithLargerTerm(draws, wide, term).run(piece, given)
-
-        def samples() -> Iterator[Values]:
-            yield AsWritten(draws).run(piece, given)
-            yield from self._samples(WithSomeRounding, task, given, draws)
-
-        return findings | terms.failures(findings, noting.small_terms(), with_larger, samples())
-
-    def _samples(
-        self, kind: type[WithNoise], task: Task, given: dict[fx.Node, Any], draws: Draws
-    ) -> Iterator[dict[fx.Node, Any]]:
-        for seed in range(SAMPLES):
-            noisy = kind(draws, self._wide, seed)
-            unrounded = {node: noisy.before_rounding(given[node]) for node in task.unrounded}
-            yield noisy.run(task.piece, given | unrounded)
-
-
-def _after_second_look(
-    outcomes: Mapping[fx.Node, Finding | Suspect], samples: Iterator[dict[fx.Node, Any]]
-) -> dict[fx.Node, Finding]:
-    suspects = {node: o for node, o in outcomes.items() if not isinstance(o, Finding)}
-    while suspects and (sample := next(samples, None)):
-        for node, suspect in suspects.items():
-            suspect.add_sample(_comparable(sample.pop(node)))
-        sample.clear()
-        suspects = {n: s for n, s in suspects.items() if s.finding().verdict is Verdict.FAIL}
-    return {n: o if isinstance(o, Finding) else o.finding() for n, o in outcomes.items()}
-
-
-def _unit(dtype: torch.dtype, tf32: bool) -> float:
-    """A half result is rounded once, which a model's unit allows for twice over."""
-    return unit_of(dtype, tf32) / (2 if dtype.itemsize == 2 else 1)
-
-
-def _with_overflowed_masks(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast rounds a mask of float32's lowest value to minus infinity, and rightly so."""
-    if dtype in (torch.float16, torch.bfloat16) and (lost := exact.to(dtype).isneginf()).any():
-        return exact.masked_fill(lost, -math.inf)
-    return exact
-
-
-def _comparable(value: Tensor) -> Tensor:
-    """A float8 value is in the right bucket or not, as a whole number is."""
-    return value.view(torch.uint8) if is_float8(value) else value
 
 
 def _as_node(value: Any, node: fx.Node, draws: Draws) -> Tensor:

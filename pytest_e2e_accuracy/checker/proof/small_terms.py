@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import permutations
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ import torch
 from torch import Tensor, fx
 
 from pytest_e2e_accuracy.checker.model.quantised import is_float8
+from pytest_e2e_accuracy.checker.model.tensors import is_strided
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.evaluation import InFloat64
-from pytest_e2e_accuracy.checker.proof.final_graph import name_of
+from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
 from pytest_e2e_accuracy.checker.proof.wide import Wide
 from pytest_e2e_accuracy.checker.verdict.criterion import EAGER_FACTOR
 from pytest_e2e_accuracy.result import Finding, Verdict
@@ -49,9 +51,10 @@ class NotingTerms(InFloat64):
         super().__init__(draws, wide)
         self._sizes: dict[fx.Node, dict[int, Tensor]] = {}
 
-    def small_terms(self) -> Iterator[Term]:
+    def small_terms(self, piece: Piece) -> Iterator[Term]:
+        indices = _leading_to_integers(piece)
         for node, sizes in self._sizes.items():
-            for position, other in (list(sizes), list(sizes)[::-1]):
+            for position, other in () if node in indices else permutations(sizes):
                 if 0 < float(sizes[position]) < _DOMINANT * float(sizes[other]):
                     yield Term(node, position)
 
@@ -119,8 +122,18 @@ class TermCheck:
         return (abs(total) / whole, spread / whole) if whole else (0.0, 0.0)
 
 
+def _leading_to_integers(piece: Piece) -> set[fx.Node]:
+    """A larger term could put an index out of bounds, which on a card ends the process."""
+    found = set[fx.Node]()
+    for node in reversed(piece.computed):
+        is_cast = name_of(node) == "convert_element_type" and not _is_rounded(node.meta["val"])
+        sources = node.all_input_nodes if is_cast or node in found else []
+        found.update(source for source in sources if _is_rounded(source.meta.get("val")))
+    return found
+
+
 def _is_rounded(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and not is_float8(value)
+    return is_strided(value) and value.is_floating_point() and not is_float8(value)
 
 
 def _may_hide_a_term(finding: Finding) -> bool:

@@ -1,0 +1,117 @@
+"""Judges the results of one call of a kernel, against its piece of the graph in float64."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pytest_e2e_accuracy.checker.model.precision import unit_of
+from pytest_e2e_accuracy.checker.model.quantised import is_float8
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof.draws import Draws
+from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
+from pytest_e2e_accuracy.checker.proof.final_graph import name_of
+from pytest_e2e_accuracy.checker.proof.kernel_plan import Task
+from pytest_e2e_accuracy.checker.proof.small_terms import (
+    NotingTerms,
+    Term,
+    TermCheck,
+    Values,
+    WithLargerTerm,
+)
+from pytest_e2e_accuracy.checker.proof.wide import Wide
+from pytest_e2e_accuracy.checker.verdict.comparison import Suspect, compare
+from pytest_e2e_accuracy.checker.verdict.criterion import Criterion
+from pytest_e2e_accuracy.checker.verdict.judge import SAMPLES
+from pytest_e2e_accuracy.result import Finding, Verdict
+
+_PRODUCTS = re.compile(r"mm$|convolution|attention|linear")
+Outcomes = dict[fx.Node, Finding | Suspect]
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    task: Task
+    given: dict[fx.Node, Any]
+    real: Mapping[fx.Node, Tensor]
+    draws: Draws
+    plan: Plan
+
+    def findings(self) -> dict[fx.Node, Finding]:
+        piece, noting = self.task.piece, NotingTerms(self.draws, self._wide)
+        exact = noting.run(piece, self.given)
+        exact = {node: value for node, value in exact.items() if value is not None}
+        # A library rounds inside as it does for eager. A generated kernel rounds what it stores.
+        if self._multiplies or not all(step.source for step in self.task.steps):
+            outcomes = self._first_look(exact, AsWritten(self.draws).run(piece, self.given))
+            return self._second_look(outcomes)
+        terms = TermCheck(self.real, exact, self.plan.tolerance)
+        findings = self._second_look(self._first_look(exact, exact))
+        small = noting.small_terms(piece)
+        return findings | terms.failures(findings, small, self._with_larger, self._roundings())
+
+    @property
+    def _wide(self) -> Wide:
+        return Wide(self.plan.reference_device)
+
+    @property
+    def _multiplies(self) -> bool:
+        return any(_PRODUCTS.search(name_of(node)) for node in self.task.piece.computed)
+
+    def _first_look(self, exact: dict[fx.Node, Tensor], eager: Values) -> Outcomes:
+        """Empties `exact`, so that only the suspects keep their memory."""
+        outcomes, tf32 = {}, self.plan.precision.tf32 and self._multiplies
+        for node in list(exact):
+            dtype = self.real[node].dtype
+            value, theirs = _comparable(self.real[node]), _comparable(eager[node].to(dtype))
+            unit = _unit(self.task.piece.rounded_to(node), tf32)
+            criterion = Criterion(unit, self.plan.tolerance)
+            reference = _comparable(_with_overflowed_masks(exact.pop(node), dtype))
+            outcomes[node] = compare(node.name, "", value, theirs, reference, criterion)
+        return outcomes
+
+    def _second_look(self, outcomes: Outcomes) -> dict[fx.Node, Finding]:
+        suspects = {node: o for node, o in outcomes.items() if not isinstance(o, Finding)}
+        for seed in range(SAMPLES):
+            if not suspects:
+                break
+            sample = self._sample(WithNoise, seed)
+            for node, suspect in suspects.items():
+                suspect.add_sample(_comparable(sample.pop(node)))
+            suspects = {n: s for n, s in suspects.items() if s.finding().verdict is Verdict.FAIL}
+        return {n: o if isinstance(o, Finding) else o.finding() for n, o in outcomes.items()}
+
+    def _with_larger(self, term: Term) -> Values:
+        return WithLargerTerm(self.draws, self._wide, term).run(self.task.piece, self.given)
+
+    def _roundings(self) -> Iterator[Values]:
+        yield AsWritten(self.draws).run(self.task.piece, self.given)
+        yield from (self._sample(WithSomeRounding, seed) for seed in range(SAMPLES))
+
+    def _sample(self, kind: type[WithNoise], seed: int) -> dict[fx.Node, Any]:
+        noisy = kind(self.draws, self._wide, seed)
+        unrounded = {node: noisy.before_rounding(self.given[node]) for node in self.task.unrounded}
+        return noisy.run(self.task.piece, self.given | unrounded)
+
+
+def _unit(dtype: torch.dtype, tf32: bool) -> float:
+    """A half result is rounded once, which a model's unit allows for twice over."""
+    return unit_of(dtype, tf32) / (2 if dtype.itemsize == 2 else 1)
+
+
+def _with_overflowed_masks(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast rounds a mask of float32's lowest value to minus infinity, and rightly so."""
+    if dtype in (torch.float16, torch.bfloat16) and (lost := exact.to(dtype).isneginf()).any():
+        return exact.masked_fill(lost, -math.inf)
+    return exact
+
+
+def _comparable(value: Tensor) -> Tensor:
+    """A float8 value is in the right bucket or not, as a whole number is."""
+    return value.view(torch.uint8) if is_float8(value) else value
