@@ -18,9 +18,10 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker import pipeline
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation
 from pytest_e2e_accuracy.checker.plan import Plan
-from pytest_e2e_accuracy.checker.proof.evaluation import WithNoise, WithSomeRounding
+from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
 from pytest_e2e_accuracy.checker.proof.final_graph import Piece
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
+from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
 from pytest_e2e_accuracy.checker.proof.wide import Wide
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
 from pytest_e2e_accuracy.checker.verdict.criterion import SWAMPED
@@ -129,16 +130,21 @@ def test_a_wrong_term_is_found_under_the_rounding_of_its_result(tmp_path):
 
 
 def test_a_term_that_rounding_swallows_is_no_fault():
-    """With these casts, the kernel rounds the inner sum, and so loses its small term everywhere."""
-    options = "torch._inductor.config.emulate_precision_casts=True"
+    """Eager rounds the inner sum, and so loses its small term everywhere. A kernel may too."""
     x, y, z = torch.randn(3, 128, 128)
     inputs = x.abs() + 1, y.abs() / 4096, z
-    settings = {"dtype": "bfloat16", "mode": "inference", "device": DEVICE, "options": options}
-    with mock.patch.object(
-        WithSomeRounding, "run", autospec=True, side_effect=WithNoise.run
-    ) as run:
-        assert check(lambda x, y, z: (x + y) * z, inputs, **settings).attempt.proof.is_whole
-    assert run.called
+    findings, run = KernelCall.findings, WithSomeRounding.run
+
+    def with_eagers_results(call):
+        return findings(replace(call, real=AsWritten(call.draws).run(call.task.piece, call.given)))
+
+    with (
+        mock.patch.object(KernelCall, "findings", with_eagers_results),
+        mock.patch.object(WithSomeRounding, "run", autospec=True, side_effect=run) as second_look,
+    ):
+        result = check(lambda x, y, z: (x + y) * z, inputs, dtype="bfloat16", mode="inference")
+    assert result.attempt.proof.is_whole
+    assert second_look.called
 
 
 def test_a_large_identity_a_mask_that_overflows_and_a_computed_index_are_no_gaps():
