@@ -18,6 +18,8 @@ from typing import Any
 
 # Before torch is imported, or a forked child could not use CUDA.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# As in a night: threads that spin while they wait take the cores of the other cases.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
 

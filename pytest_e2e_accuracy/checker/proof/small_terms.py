@@ -116,9 +116,8 @@ class TermCheck:
         """
         dtype, exact = self._real[node].dtype, self._exact[node]
         along = _finite(value.to(exact.device, dtype).double() - exact.to(dtype).double()) * share
-        total, spread, whole = torch.stack(
-            [along.sum(), along.norm(), share.square().sum()]
-        ).tolist()
+        sums = [along.sum(), along.norm(), share.square().sum()]
+        total, spread, whole = torch.stack(sums).tolist()
         return (abs(total) / whole, spread / whole) if whole else (0.0, 0.0)
 
 
