@@ -105,6 +105,13 @@ def test_positions_that_start_after_the_padding_index_fit(name):
     assert found.config.pad_token_id + found.length < found.config.max_position_embeddings
 
 
+def test_every_position_has_a_token_in_its_window_and_the_padding_still_changes():
+    workload = build("google/gemma-3-4b-it")
+    masks = (inputs["attention_mask"] for inputs in (workload.inputs, workload.second_inputs))
+    first, second = (int((mask == 0).sum()) for mask in masks)
+    assert 0 < first < second < workload.module.config.text_config.sliding_window
+
+
 def test_shallow_keeps_the_width_and_every_kind_of_layer():
     gemma = shrink(find("google/gemma-3-4b-it").config, "shallow").text_config
     assert gemma.layer_types == ["sliding_attention", "full_attention"]

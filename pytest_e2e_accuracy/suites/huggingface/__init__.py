@@ -63,7 +63,7 @@ def build(case: Case) -> Workload:
             Shape(_batch(model, case), architecture.length, share),
             labelled=not set(parts(case.variant)) & set(SERVED),
         )
-        for share in PADDED_SHARES
+        for share in _padded_shares(model, architecture.length)
     )
     if not case.pretrained:
         weights.randomise(
@@ -71,7 +71,8 @@ def build(case: Case) -> Workload:
         )
         if case.size != "tiny":
             weights.amplify(model, row("families", model.config.model_type).get("amplify", {}))
-    resized = Shape(_batch(model, case) + 1, other_length(architecture.length), PADDED_SHARES[0])
+    length = other_length(architecture.length)
+    resized = Shape(_batch(model, case) + 1, length, _padded_shares(model, length)[0])
     return Workload(model, first, second, partial(draw_inputs, model, resized))
 
 
@@ -99,6 +100,13 @@ def _instantiate(architecture: Architecture, device: str) -> Any:
             return architecture.model_class(architecture.config)
     except ImportError as error:
         raise UnavailableModelError(" ".join(str(error).split())) from error
+
+
+def _padded_shares(model: Any, length: int) -> list[float]:
+    """A window of padding alone attends to nothing, and a norm of those zeros overflows float16."""
+    window = configs.settings(model.config.get_text_config()).get("sliding_window")
+    most = (window - 0.5) / length if isinstance(window, int) and window > 0 else 1.0
+    return [share * min(1.0, most / max(PADDED_SHARES)) for share in PADDED_SHARES]
 
 
 def _batch(model: Any, case: Case) -> int:
