@@ -19,7 +19,7 @@ from pytest_e2e_accuracy.checker import pipeline
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
-from pytest_e2e_accuracy.checker.proof.final_graph import Piece
+from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
 from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
 from pytest_e2e_accuracy.checker.proof.wide import Wide
@@ -107,6 +107,22 @@ halved.register_fake(torch.empty_like)
 def test_a_library_call_with_one_result_is_judged():
     proof = check(lambda x: halved(x @ x), torch.randn(8, 8), mode="inference").attempt.proof
     assert (proof.gap, proof.kernels_judged, proof.kernel_calls) == ("", 2, 2)
+
+
+def test_a_copy_of_a_librarys_result_is_held_against_that_result():
+    def convolved(x, weight):
+        return nn.functional.conv2d(halved(x), weight)
+
+    inputs = torch.randn(2, 4, 6, 6), torch.randn(8, 4, 3, 3)
+    channels_last = "torch._inductor.config.force_layout_optimization=True"
+    real = KernelCheck._judge
+    with mock.patch.object(KernelCheck, "_judge", autospec=True, side_effect=real) as judge:
+        result = check(convolved, inputs, mode="inference", options=channels_last)
+    assert result.attempt.proof.is_whole
+    tasks = [call.args[1] for call in judge.call_args_list]
+    generated = [task for task in tasks if task.steps[-1].source]
+    copies = [task for task in generated if "halved" in map(name_of, task.piece.wanted)]
+    assert ["halved" in map(name_of, task.piece.computed) for task in copies] == [False]
 
 
 def test_a_wrong_term_is_found_under_the_rounding_of_its_result(tmp_path):
