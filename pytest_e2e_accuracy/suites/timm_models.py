@@ -49,7 +49,10 @@ def build(case: Case) -> Workload:
 
 
 def footprint(case: Case) -> Footprint:
-    model = _create(case, "meta", pretrained=False)
+    try:
+        model = _create(case, "meta", pretrained=False)
+    except RuntimeError:  # Older releases of timm compute some models' settings with tensors.
+        model = _create(case, "cpu", pretrained=False)
     return Footprint(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         activations=count_image_activations(_input_shape(model, case), training=case.training),
@@ -73,8 +76,8 @@ def _create(case: Case, device: str, *, pretrained: bool) -> Any:
             model = timm.create_model(
                 case.model, pretrained, drop_path_rate=STOCHASTIC_DEPTH, **settings
             )
-        except TypeError as error:
-            if "drop_path_rate" not in str(error):
+        except (TypeError, AssertionError) as error:  # Older releases refuse it by an assert.
+            if isinstance(error, TypeError) and "drop_path_rate" not in str(error):
                 raise
             model = timm.create_model(case.model, pretrained, **settings)
     if case.size != "full":

@@ -59,6 +59,21 @@ def test_sizes():
 
 
 @needs_timm
+def test_a_model_is_built_though_it_reads_a_tensor_and_refuses_stochastic_depth(monkeypatch):
+    import timm
+
+    expected, create = timm_models.footprint(case("resnet18")), timm.create_model
+
+    def as_older_releases_do(*args, **kwargs):
+        torch.linspace(0, 0.1, 2).tolist()
+        assert "drop_path_rate" not in kwargs
+        return create(*args, **kwargs)
+
+    monkeypatch.setattr(timm, "create_model", as_older_releases_do)
+    assert timm_models.footprint(case("resnet18")) == expected
+
+
+@needs_timm
 def test_a_typo_gets_the_nearest_name():
     with pytest.raises(UnknownModelError, match="did you mean 'mobilenetv2_100'"):
         timm_models.build(case("mobilenet_v2_100"))
