@@ -18,6 +18,7 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker import pipeline
 from pytest_e2e_accuracy.checker.compile.compilation import Compilation
 from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof import cancellation
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
 from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
@@ -163,9 +164,28 @@ def test_a_term_that_rounding_swallows_is_no_fault():
     assert second_look.called
 
 
+def test_a_sum_that_nearly_cancels_is_judged_by_its_terms(tmp_path):
+    class Sums(nn.Module):
+        def forward(self, x, y):
+            return (x + y).sum(0)
+
+    x, y = torch.randn(2, 512, 64)
+    workload = Workload(Sums(), (x, y - (x + y).mean(0)))
+    case = Case("", "", "float32", "inference", device=DEVICE)
+    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
+    plan = pipeline.with_variants(plan, "")
+    with sweep.one_compilation(case, tmp_path) as compiler:
+        proof = compiler.run_and_prove(plan).proof
+        assert (proof.gap, proof.is_whole) == ("", True)
+        assert 1e-7 < proof.kernel_resolution < 1e-3
+        with mock.patch.object(cancellation, "_FAULT", 1e-9):
+            assert compiler.run_and_prove(plan).proof.gap.endswith(SWAMPED)
+
+
 def test_a_large_identity_a_mask_that_overflows_and_a_computed_index_are_no_gaps():
     def with_all(x):
-        mask = torch.where(torch.eye(300) > 0, torch.finfo(torch.float32).min, 0).bfloat16()
+        identity = torch.eye(300, device=x.device)
+        mask = torch.where(identity > 0, torch.finfo(torch.float32).min, 0).bfloat16()
         half = x[0].float().abs() + 149.5
         return torch.addmm(mask, x, x).exp()[(half + half.flip(0)).long()]
 

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from pytest_e2e_accuracy.checker.model.precision import unit_of
 from pytest_e2e_accuracy.checker.model.quantised import is_float8
 from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof.cancellation import cleared_by_their_terms
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
 from pytest_e2e_accuracy.checker.proof.final_graph import name_of
@@ -53,6 +54,10 @@ class KernelCall:
             return self._second_look(outcomes)
         terms = TermCheck(self.real, exact, self.plan.tolerance)
         findings = self._second_look(self._first_look(exact, exact))
+        if all(finding.verdict is Verdict.UNCHECKED for finding in findings.values()):
+            return findings | cleared_by_their_terms(
+                findings, piece, self.given, self.draws, self._wide
+            )
         small = noting.small_terms(piece)
         return findings | terms.failures(findings, small, self._with_larger, self._roundings())
 

@@ -52,7 +52,7 @@ class NotingTerms(InFloat64):
         self._sizes: dict[fx.Node, dict[int, Tensor]] = {}
 
     def small_terms(self, piece: Piece) -> Iterator[Term]:
-        indices = _leading_to_integers(piece)
+        indices = leading_to_integers(piece)
         for node, sizes in self._sizes.items():
             for position, other in () if node in indices else permutations(sizes):
                 if 0 < float(sizes[position]) < _DOMINANT * float(sizes[other]):
@@ -60,7 +60,7 @@ class NotingTerms(InFloat64):
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         operands = {n: a for n, a in enumerate(args) if n in _OPERANDS.get(name_of(node), ())}
-        if len(operands) == 2 and all(map(_is_rounded, operands.values())):
+        if len(operands) == 2 and all(map(is_rounded, operands.values())):
             self._sizes[node] = {n: _thinned(a).abs().mean() for n, a in operands.items()}
         return super()._call(node, args, kwargs)
 
@@ -80,7 +80,7 @@ class WithLargerTerm(InFloat64):
 class TermCheck:
     def __init__(self, real: Values, exact: Values, tolerance: float) -> None:
         self._real, self._tolerance = real, tolerance
-        self._exact = _all_thinned(exact, (node for node in exact if _is_rounded(real[node])))
+        self._exact = _all_thinned(exact, (node for node in exact if is_rounded(real[node])))
 
     def failures(
         self,
@@ -121,17 +121,17 @@ class TermCheck:
         return (abs(total) / whole, spread / whole) if whole else (0.0, 0.0)
 
 
-def _leading_to_integers(piece: Piece) -> set[fx.Node]:
+def leading_to_integers(piece: Piece) -> set[fx.Node]:
     """A larger term could put an index out of bounds, which on a card ends the process."""
     found = set[fx.Node]()
     for node in reversed(piece.computed):
-        is_cast = name_of(node) == "convert_element_type" and not _is_rounded(node.meta["val"])
+        is_cast = name_of(node) == "convert_element_type" and not is_rounded(node.meta["val"])
         sources = node.all_input_nodes if is_cast or node in found else []
-        found.update(source for source in sources if _is_rounded(source.meta.get("val")))
+        found.update(source for source in sources if is_rounded(source.meta.get("val")))
     return found
 
 
-def _is_rounded(value: Any) -> bool:
+def is_rounded(value: Any) -> bool:
     return is_strided(value) and value.is_floating_point() and not is_float8(value)
 
 
