@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.hardware.sizing import estimate
+from pytest_e2e_accuracy.isolation.scheduling.peaks import need_of
 from pytest_e2e_accuracy.reports.json_file import read_run
 from pytest_e2e_accuracy.result import Stage
 from pytest_e2e_accuracy.suites import huggingface
@@ -45,7 +46,7 @@ def of_results(files: Iterable[Path]) -> list[Recorded]:
     for result in (result for file in files for result in read_run(file).results):
         attempt, case = result.decisive, replace(result.case, suite="huggingface")
         if attempt.findings and attempt.reference_device != "cpu":
-            stages = tuple(s for s in attempt.stages if s.seconds > 0.02 and not s.ran_out)
+            stages = _without_repeats(attempt.stages)
             seconds = attempt.seconds - sum(s.seconds for s in attempt.stages if s.ran_out)
             host, footprint = attempt.peak_memory["host"], huggingface.footprint(case)
             found[case.id, case.size] = Recorded(case, seconds, host, stages, footprint)
@@ -54,6 +55,16 @@ def of_results(files: Iterable[Path]) -> list[Recorded]:
         if shallow.footprint.parameters > _MAY_NEED_TINY:
             found.setdefault((record.case.id, "tiny"), _smaller(record, "tiny"))
     return list(found.values())
+
+
+def _without_repeats(stages: Sequence[Stage]) -> tuple[Stage, ...]:
+    """What a stage that ran out had needed goes to the largest of its name."""
+    kept = [stage for stage in stages if stage.seconds > 0.02 and not stage.ran_out]
+    for failed in (stage for stage in stages if stage.ran_out):
+        alike = (n for n, stage in enumerate(kept) if stage.name == failed.name)
+        if (largest := max(alike, key=lambda n: kept[n].peak, default=None)) is not None:
+            kept[largest] = replace(kept[largest], peak=max(kept[largest].peak, need_of(failed)))
+    return tuple(kept)
 
 
 def _smaller(record: Recorded, size: str) -> Recorded:

@@ -15,7 +15,7 @@ RAN = Attempt(
     peak_memory={"host": 5 * GIB, "card": 900},
     stages=(
         Stage("build", peak=100, granted=200),
-        Stage("reference", peak=950, granted=950, ran_out=True),
+        Stage("reference", peak=700, granted=720, ran_out=True),
         Stage("reference", peak=900, granted=1900),
         Stage("off_card", peak=5),
     ),
@@ -29,6 +29,17 @@ def test_a_measured_case_tells_of_the_same_model_in_every_dtype():
     peaks.learn(BERT, RAN)
     for case in (BERT, replace(BERT, dtype="float16")):
         assert peaks.of(case) == {"full": {"dtype": "float32", "peaks": PEAKS}}
+
+
+def test_a_stage_that_ran_out_gets_more_next_time_though_its_repeat_took_less():
+    stages = (
+        *RAN.stages,
+        Stage("compiled", peak=790, granted=800, ran_out=True),
+        Stage("compiled", peak=600, granted=1600),
+    )
+    peaks = Peaks({})
+    peaks.learn(BERT, replace(RAN, stages=stages))
+    assert peaks.of(BERT)["full"]["peaks"]["compiled"] == 900
 
 
 @pytest.mark.parametrize(

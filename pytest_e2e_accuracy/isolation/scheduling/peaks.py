@@ -34,13 +34,16 @@ def ran_to_the_end(status: str) -> bool:
 def peaks_of(attempt: Attempt) -> dict[str, int]:
     peaks = dict(attempt.peak_memory)
     for stage in attempt.stages:
-        if stage.granted and not stage.ran_out:
-            peaks[stage.name] = max(stage.peak, peaks.get(stage.name, 0))
-    if proofs := [stage for stage in attempt.stages if stage.name in PROOF_STAGES]:
-        # A check that never had enough needs more than the most that it got.
-        peaks = {stage.name: stage.granted for stage in proofs if stage.ran_out} | peaks
+        if stage.granted:
+            peaks[stage.name] = max(need_of(stage), peaks.get(stage.name, 0))
+    if any(stage.name in PROOF_STAGES for stage in attempt.stages):
         peaks["card"] = least_card(attempt.stages)
     return peaks
+
+
+def need_of(stage: Stage) -> int:
+    """One that ran out needs more than it got. Its repeat may not, as its kernels are tuned."""
+    return stage.granted * 9 // 8 if stage.ran_out else stage.peak
 
 
 def least_card(stages: Iterable[Stage]) -> int:
