@@ -2,7 +2,8 @@
 
 python -m benchmarks.quick_suite [DEVICE=FOLDER ...]
 
-Each folder, which `record.py` has filled, replaces what is stored for that device.
+Each folder, which `record.py` has filled, adds to what is stored for that device. Listed models
+stay, since users select their cases by id.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def is_enough(coverage: Coverage, models: set[str]) -> bool:
     )
 
 
-def choose(coverage: Coverage) -> list[str]:
+def choose(coverage: Coverage, listed: set[str]) -> list[str]:
     """A short list takes as long as its longest case, so the slow models are let in last."""
     durations = load_durations()
     seconds = {
@@ -55,7 +56,7 @@ def choose(coverage: Coverage) -> list[str]:
     }
     quickest_first = sorted(seconds, key=seconds.__getitem__)
     for count in range(MOST_MODELS, len(seconds) + 1):
-        chosen = _greedy(coverage, sorted(quickest_first[:count], key=_weights))
+        chosen = _greedy(coverage, sorted(quickest_first[:count], key=_weights), listed)
         if is_enough(coverage, chosen):
             return sorted(chosen)
     raise SystemExit(f"no {MOST_MODELS} models reach enough")
@@ -66,17 +67,17 @@ def _weights(model: str) -> int:
     return huggingface.footprint(Case("huggingface", model, device="cuda", size="full")).parameters
 
 
-def _greedy(coverage: Coverage, candidates: list[str]) -> set[str]:
+def _greedy(coverage: Coverage, candidates: list[str], listed: set[str]) -> set[str]:
     """Of two that add as much, the earlier is taken. One that has become needless is dropped."""
 
     def gain(model: str) -> tuple[int, int]:
         new = [item for item, by in coverage.items() if model in by and by.isdisjoint(chosen)]
         return sum(" pattern " in item for item in new), len(new)
 
-    chosen: set[str] = set()
+    chosen = set(listed)
     while len(chosen) < MOST_MODELS and any(gain(best := max(candidates, key=gain))):
         chosen.add(best)
-    for model in filter(set(chosen).__contains__, reversed(candidates)):
+    for model in filter((chosen - listed).__contains__, reversed(candidates)):
         if shares(coverage, chosen - {model}) == shares(coverage, chosen):
             chosen.remove(model)
     return chosen
@@ -87,13 +88,13 @@ def main() -> None:
     parser.add_argument("folders", nargs="*")
     coverage = load() if COVERAGE.exists() else {}
     for device, _, folder in (each.partition("=") for each in parser.parse_args().folders):
-        coverage = {item: by for item, by in coverage.items() if item.split()[0] != device}
         for file in Path(folder).glob("*.tsv"):
             for model, kind, name in map(str.split, file.read_text().splitlines()):
                 coverage.setdefault(f"{device} {kind} {name}", set()).add(model)
     stored = {item: " ".join(sorted(by)) for item, by in sorted(coverage.items())}
     COVERAGE.write_text(json.dumps(stored, indent=0) + "\n")
-    LIST.write_text("".join(f"{model}\n" for model in choose(coverage)))
+    chosen = choose(coverage, set(LIST.read_text().split()))
+    LIST.write_text("".join(f"{model}\n" for model in chosen))
     for (device, kind), (reached, total) in shares(coverage, set(LIST.read_text().split())).items():
         print(f"{device}: {reached} of {total} {kind}s")
 
