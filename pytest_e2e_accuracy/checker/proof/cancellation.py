@@ -38,7 +38,7 @@ def cleared_by_their_terms(
     generator = torch.Generator(wide.device).manual_seed(0)
 
     def off(memory: Tensor) -> Tensor:
-        values = wide.of(memory)
+        values: Tensor = wide.of(memory)
         signs = torch.empty_like(values).bernoulli_(0.5, generator=generator) * 2 - 1
         return values.addcmul(values, signs, value=_FAULT)
 
