@@ -220,7 +220,7 @@ def test_a_check_that_never_fitted_is_known_to_need_more_than_it_got(monkeypatch
     monkeypatch.setattr(GraphCheck, "judge", mock.Mock(side_effect=torch.OutOfMemoryError))
     supervision = SharingSupervision(largest=2**34)
     attempt = check_on(supervision, Model(plain), torch.randn(4, 24), backend=handing_over())
-    assert peaks_of(attempt)["graphs"] == 2**34
+    assert peaks_of(attempt)["graphs"] > 2**34
 
 
 def test_a_check_that_cannot_fit_the_card_asks_for_no_turn():
