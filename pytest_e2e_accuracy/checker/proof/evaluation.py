@@ -15,12 +15,11 @@ from torch import Tensor, fx
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.tensors import is_strided, private_copy, with_same_strides
 from pytest_e2e_accuracy.checker.proof.draws import Draws, dropped, is_random
-from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
+from pytest_e2e_accuracy.checker.proof.final_graph import HALVES, Piece, name_of
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
 from pytest_e2e_accuracy.torch_compat.operators import as_list, computes, is_mutating
 
-_HALVES = (torch.float16, torch.bfloat16)
 _REACH_IN_HALF = 0.75
 """In eps, so 1.5 times true rounding. That is enough, since a kernel rounds at few of its nodes."""
 _REACH = 3.0
@@ -123,7 +122,7 @@ class WithNoise(InFloat64):
     def before_rounding(self, stored: Tensor) -> Tensor:
         """What the value may have been. A mask is exact, but a value that looks round is not."""
         value: Tensor = self._take(stored, True)
-        if stored.dtype in _HALVES:
+        if stored.dtype in HALVES:
             self._add_noise(value, stored.dtype, (value == value.round()).all())
         return value
 
@@ -132,7 +131,7 @@ class WithNoise(InFloat64):
         if not (name_of(node) and computes(node.target)):
             return super()._call(node, args, kwargs)
         sizes = [math.prod(self._draws.size_of(e.shape)) for e in examples if is_strided(e)]
-        if self._rounds_numbers and (dtype := getattr(examples[0], "dtype", None)) in _HALVES:
+        if self._rounds_numbers and (dtype := getattr(examples[0], "dtype", None)) in HALVES:
             args = tuple(_rounded(a, dtype) if isinstance(a, float) else a for a in args)
         args = with_summation_noise(node.target, args, sizes, self._generator, in_products=True)
         result = super()._call(node, args, kwargs)
@@ -149,7 +148,7 @@ class WithNoise(InFloat64):
     def _add_noise(self, value: Tensor, dtype: torch.dtype, is_exact: Tensor) -> None:
         if value.device.type != self._generator.device.type or 0 in value.stride():
             return
-        reach = torch.finfo(dtype).eps * (_REACH_IN_HALF if dtype in _HALVES else _REACH)
+        reach = torch.finfo(dtype).eps * (_REACH_IN_HALF if dtype in HALVES else _REACH)
         noise = torch.empty_like(value).uniform_(-reach, reach, generator=self._generator)
         value.add_(noise.mul_(value).masked_fill_(is_exact | value.isinf(), 0))
 
@@ -162,7 +161,7 @@ class WithSomeRounding(WithNoise):
         self._coin = random.Random(seed)
 
     def _round(self, value: Tensor, dtype: torch.dtype, is_exact: Tensor) -> None:
-        if dtype not in _HALVES:
+        if dtype not in HALVES:
             self._add_noise(value, dtype, is_exact)
         elif self._coin.random() < 0.5 and 0 not in value.stride():
             value.copy_(value.to(dtype))

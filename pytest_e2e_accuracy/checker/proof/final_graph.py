@@ -21,6 +21,7 @@ from pytest_e2e_accuracy.torch_compat.operators import (
     operator_name,
 )
 
+HALVES = (torch.float16, torch.bfloat16)
 _MOST_OPERATORS = 8
 
 
@@ -42,9 +43,9 @@ class Piece:
         """A cast to a wider dtype keeps the rounding that this piece has done before it."""
         own: torch.dtype = node.meta["val"].dtype
         while own == torch.float32 and node not in self.given:
-            if not _is_view(node):
+            if not is_view(node):
                 dtype: torch.dtype = node.meta["val"].dtype
-                if dtype in (torch.float16, torch.bfloat16):
+                if dtype in HALVES:
                     return dtype
                 if name_of(node) != "convert_element_type":
                     break
@@ -74,7 +75,7 @@ class FinalGraph:
         target, sources = node.target, node.all_input_nodes
         writes = is_operator(target) and is_mutating(target)
         is_part = target is operator.getitem and self._owners[sources[0]] is not sources[0]
-        shares = writes or is_part or _is_view(node)
+        shares = writes or is_part or is_view(node)
         self._owners[node] = self._owners[sources[0]] if shares and sources else node
         for written in _first_argument(node) if writes else ():
             self.changes[self._owners[written]].append(node)
@@ -124,7 +125,7 @@ class FinalGraph:
 def operators_of(nodes: Iterable[fx.Node]) -> tuple[str, ...]:
     """As the model called them, and without those that only look at memory in another way."""
     calls = [node for node in nodes if is_operator(node.target)]
-    calls = [node for node in calls if not _is_view(node)] or calls
+    calls = [node for node in calls if not is_view(node)] or calls
     return tuple(dict.fromkeys(map(dynamo.source_operator, calls)))[:_MOST_OPERATORS]
 
 
@@ -136,7 +137,11 @@ def name_of(node: fx.Node) -> str:
     return operator_name(node.target) if is_operator(node.target) else ""
 
 
-def _is_view(node: fx.Node) -> bool:
+def dtype_of(node: fx.Node) -> torch.dtype | None:
+    return getattr(node.meta.get("val"), "dtype", None)
+
+
+def is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
 
 

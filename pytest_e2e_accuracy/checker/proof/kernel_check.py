@@ -66,7 +66,7 @@ class KernelCheck:
         self, runnable: Runnable, wrapper: Wrapper, tasks: Mapping[Step, Task], inputs: list[Any]
     ) -> Any:
         draws = Draws(runnable.graph, inputs)
-        uses = Counter[Any](t.sources.get(n, n) for t in tasks.values() for n in t.piece.given)
+        uses = Counter[Any](t.sources.get(n, n) for t in tasks.values() for n in t.given)
         with out_of_sight():
             pairs = zip(runnable.graph.inputs, inputs, strict=True)
             kept: dict[Any, Any] = {
@@ -77,7 +77,7 @@ class KernelCheck:
         def after(step: Step, written: Mapping[str, Any]) -> None:
             with out_of_sight():
                 if task := tasks.get(step):
-                    keys = {node: task.sources.get(node, node) for node in task.piece.given}
+                    keys = {node: task.sources.get(node, node) for node in task.given}
                     given = {node: kept[key] for node, key in keys.items()}
                     self._is_judged[task.signature] = self._judge(task, given, written, draws)
                     uses.subtract(keys.values())

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from torch import Tensor, fx
 
 from pytest_e2e_accuracy.checker.proof.draws import is_random
-from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph, Piece, name_of
+from pytest_e2e_accuracy.checker.proof.final_graph import (
+    HALVES,
+    FinalGraph,
+    Piece,
+    dtype_of,
+    name_of,
+)
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Buffers, Content
 from pytest_e2e_accuracy.torch_compat.wrapper import Step
 
@@ -24,8 +30,14 @@ class Task:
     """The buffer of each given node, but for the graph's own inputs."""
     unrounded: set[fx.Node]
     """Given nodes that may also have been used as they were before they were stored."""
+    recomputing: Piece
+    """The piece, with what leads to those nodes."""
     signature: Hashable
     """Equal for the calls of one kernel in alike layers."""
+
+    @property
+    def given(self) -> set[fx.Node]:
+        return self.piece.given | self.recomputing.given
 
 
 class KernelPlan:
@@ -78,7 +90,22 @@ class KernelPlan:
         steps = [*dict.fromkeys(steps), step]
         code = tuple((each.source or each.name, each.arguments) for each in steps)
         unrounded = {node for node, name in sources.items() if self._is_at_hand(name, steps, seen)}
-        return Task(steps, results, piece, sources, unrounded, (code, *_outline(piece)))
+        recomputing, earlier = self._recomputing(results, sources, unrounded)
+        signature = code, *_outline(piece)
+        return Task(steps, results, piece, earlier | sources, unrounded, recomputing, signature)
+
+    def _recomputing(
+        self, results: dict[str, Content], sources: dict[fx.Node, str], unrounded: set[fx.Node]
+    ) -> tuple[Piece, dict[fx.Node, str]]:
+        """Joins the piece with those of the kernels that stored its unrounded half values."""
+        halves = (node for node in sources if node in unrounded and dtype_of(node) in HALVES)
+        writers = {node: self.tasks.get(self._writers[sources[node]][-1]) for node in halves}
+        joined = dict(sources)
+        for writer in filter(None, writers.values()):
+            joined |= {n: name for n, name in writer.sources.items() if n in writer.piece.given}
+        known = {n: self._ready[name].after for n, name in joined.items() if not writers.get(n)}
+        piece = self._graph.piece(results.values(), known)
+        return piece, {node: joined[node] for node in piece.given if node in known}
 
     def _is_at_hand(self, name: str, steps: list[Step], seen: set[str]) -> bool:
         """One of these kernels computed the buffer, or has all that it takes to do so again."""

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.cancellation import cleared_by_their_terms
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
-from pytest_e2e_accuracy.checker.proof.final_graph import name_of
+from pytest_e2e_accuracy.checker.proof.final_graph import HALVES, dtype_of, name_of
 from pytest_e2e_accuracy.checker.proof.kernel_plan import Task
+from pytest_e2e_accuracy.checker.proof.reading_back import ReadingBack
 from pytest_e2e_accuracy.checker.proof.small_terms import (
     NotingTerms,
     Term,
@@ -83,10 +85,8 @@ class KernelCall:
 
     def _second_look(self, outcomes: Outcomes) -> dict[fx.Node, Finding]:
         suspects = {node: o for node, o in outcomes.items() if not isinstance(o, Finding)}
-        for seed in range(SAMPLES):
-            if not suspects:
-                break
-            sample = self._sample(WithNoise, seed)
+        samples = chain(self._samples(WithNoise), self._read_back())
+        while suspects and (sample := next(samples, None)):
             for node, suspect in suspects.items():
                 suspect.add_sample(_comparable(sample.pop(node)))
             suspects = {n: s for n, s in suspects.items() if s.finding().verdict is Verdict.FAIL}
@@ -97,12 +97,20 @@ class KernelCall:
 
     def _roundings(self) -> Iterator[Values]:
         yield AsWritten(self.draws).run(self.task.piece, self.given)
-        yield from (self._sample(WithSomeRounding, seed) for seed in range(SAMPLES))
+        yield from self._samples(WithSomeRounding)
+        yield from self._read_back()
 
-    def _sample(self, kind: type[WithNoise], seed: int) -> dict[fx.Node, Any]:
-        noisy = kind(self.draws, self._wide, seed)
-        unrounded = {node: noisy.before_rounding(self.given[node]) for node in self.task.unrounded}
-        return noisy.run(self.task.piece, self.given | unrounded)
+    def _samples(self, kind: type[WithNoise]) -> Iterator[dict[fx.Node, Any]]:
+        for seed in range(SAMPLES):
+            noisy = kind(self.draws, self._wide, seed)
+            unrounded = {n: noisy.before_rounding(self.given[n]) for n in self.task.unrounded}
+            yield noisy.run(self.task.piece, self.given | unrounded)
+
+    def _read_back(self) -> Iterator[dict[fx.Node, Any]]:
+        piece = self.task.recomputing
+        if self.task.steps[-1].source and any(dtype_of(n) in HALVES for n in piece.computed):
+            for seed in range(SAMPLES):
+                yield ReadingBack(self.draws, self._wide, seed).run(piece, self.given)
 
 
 def _unit(dtype: torch.dtype, tf32: bool) -> float:
@@ -112,7 +120,7 @@ def _unit(dtype: torch.dtype, tf32: bool) -> float:
 
 def _with_overflowed_masks(exact: Tensor, dtype: torch.dtype) -> Tensor:
     """Autocast rounds a mask of float32's lowest value to minus infinity, and rightly so."""
-    if dtype in (torch.float16, torch.bfloat16) and (lost := exact.to(dtype).isneginf()).any():
+    if dtype in HALVES and (lost := exact.to(dtype).isneginf()).any():
         return exact.masked_fill(lost, -math.inf)
     return exact
 

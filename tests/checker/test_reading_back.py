@@ -1,0 +1,115 @@
+"""Sound kernels whose rounding does not average out. The CPU is made to lower as a card does."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor import ir, lowering
+from torch._inductor.kernel.conv import convolution
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from benchmarks.verdict import sweep
+from benchmarks.verdict.inductor_faults import Planter
+from pytest_e2e_accuracy import Workload
+from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker import pipeline
+from pytest_e2e_accuracy.checker.compile.compilation import Compilation
+from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.proof.draws import Draws
+from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph
+from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
+from pytest_e2e_accuracy.checker.proof.reading_back import ReadingBack
+from pytest_e2e_accuracy.checker.proof.wide import Wide
+from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
+
+aten, CPU = torch.ops.aten, torch.device("cpu")
+
+
+def bias_added_by_the_next_kernel():
+    def without_bias(x, weight, bias, *rest):
+        product = convolution(x, weight, None, *rest)
+        return lowering.add(product, lowering.view(bias, [-1, 1, 1]))
+
+    return mock.patch.dict(lowering.lowerings, {aten.convolution.default: without_bias})
+
+
+def long_sums_split():
+    def splits(device, to, source, inner, ranges, reduced, kind, count, input_node=None):
+        return ir.ReductionHint.DEFAULT, 4 if count > 4096 else 1
+
+    return mock.patch.object(ir.Reduction, "num_splits", staticmethod(splits))
+
+
+@contextmanager
+def prover(model, x, mode):
+    case = Case("", "", "bfloat16", mode, device="cpu")
+    plan = Plan.of(Workload(model, (x,)), case, Compilation(proves=True), CPU)
+    plan = pipeline.with_variants(plan, "")
+    with sweep.one_compilation(case) as compiler:
+        yield lambda: compiler.run_and_prove(plan).proof
+
+
+def directions_failing_by_noise_alone(prove):
+    with mock.patch.object(KernelCall, "_read_back", lambda call: iter(())):
+        return {place.direction for place in prove().places}
+
+
+class TwoNorms(nn.Module):
+    """As Visformer embeds its patches."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Sequential(nn.Conv2d(8, 32, 2, 2), nn.BatchNorm2d(32))
+        self.positions = nn.Parameter(torch.randn(32, 32, 32) / 50)
+        self.norm = nn.BatchNorm2d(32)
+
+    def forward(self, x):
+        return self.norm(self.embed(x) + self.positions)
+
+
+def test_a_norm_behind_a_norm_passes():
+    torch.manual_seed(1)
+    with (
+        bias_added_by_the_next_kernel(),
+        prover(TwoNorms(), torch.randn(8, 8, 64, 64), "training") as prove,
+    ):
+        assert prove().is_whole
+        assert directions_failing_by_noise_alone(prove) == {"forward", "backward"}
+
+
+class Pooled(nn.Conv2d):
+    def forward(self, x):
+        y = super().forward(x)
+        return y, y.float().square().sum((2, 3))
+
+
+def test_a_split_sum_may_use_values_before_they_were_stored_and_is_still_judged():
+    torch.manual_seed(1)
+    planter = Planter("cpu", {"kernel": 2})
+    with (
+        bias_added_by_the_next_kernel(),
+        long_sums_split(),
+        planter.planting(),
+        prover(Pooled(8, 16, 2), torch.randn(2, 8, 129, 129), "inference") as prove,
+    ):
+        assert prove().is_whole
+        assert directions_failing_by_noise_alone(prove) == {"forward"}
+        assert len(planter.sites) == 2
+        for site in planter.sites:
+            with planter.switched_on(site):
+                assert site.operator in prove().places[0].operators
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_sample_has_a_maximum_that_equals_none_of_its_values(seed):
+    def at_maximum(x):
+        y = x.sin()
+        return (y == y.t().amax(0).unsqueeze(1),)
+
+    x = torch.randn(16, 16, dtype=torch.bfloat16)
+    graph = FinalGraph(make_fx(at_maximum)(x), False, {})
+    piece = graph.piece([Content(node, node) for node in graph.outputs], {})
+    sample = ReadingBack(Draws(graph, [x]), Wide(CPU), seed).run(piece, {graph.inputs[0]: x})
+    assert sample[graph.outputs[0]].any(1).all()
