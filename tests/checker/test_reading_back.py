@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch._inductor import ir, lowering
+from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.kernel.conv import convolution
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -35,11 +36,16 @@ def bias_added_by_the_next_kernel():
     return mock.patch.dict(lowering.lowerings, {aten.convolution.default: without_bias})
 
 
-def long_sums_split():
+@contextmanager
+def long_sums_split_over_two_kernels():
     def splits(device, to, source, inner, ranges, reduced, kind, count, input_node=None):
         return ir.ReductionHint.DEFAULT, 4 if count > 4096 else 1
 
-    return mock.patch.object(ir.Reduction, "num_splits", staticmethod(splits))
+    with (
+        mock.patch.object(ir.Reduction, "num_splits", staticmethod(splits)),
+        mock.patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0),
+    ):
+        yield
 
 
 @contextmanager
@@ -79,20 +85,23 @@ def test_a_norm_behind_a_norm_passes():
         assert directions_failing_by_noise_alone(prove) == {"forward", "backward"}
 
 
-class Pooled(nn.Conv2d):
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.rand(16, 4, 1) / 128)
+
     def forward(self, x):
-        y = super().forward(x)
-        return y, y.float().square().sum((2, 3))
+        y = x + self.bias
+        return y, y.float().square().sum((1, 2))
 
 
 def test_a_split_sum_may_use_values_before_they_were_stored_and_is_still_judged():
     torch.manual_seed(1)
     planter = Planter("cpu", {"kernel": 2})
     with (
-        bias_added_by_the_next_kernel(),
-        long_sums_split(),
+        long_sums_split_over_two_kernels(),
         planter.planting(),
-        prover(Pooled(8, 16, 2), torch.randn(2, 8, 129, 129), "inference") as prove,
+        prover(Pooled(), torch.randn(16, 4, 4096) + 2, "inference") as prove,
     ):
         assert prove().is_whole
         assert directions_failing_by_noise_alone(prove) == {"forward"}
