@@ -58,7 +58,7 @@ def prover(model, x, mode):
 
 
 def directions_failing_by_noise_alone(prove):
-    with mock.patch.object(KernelCall, "_read_back", lambda call: iter(())):
+    with mock.patch.object(KernelCall, "_read_back", return_value=[]):
         return {place.direction for place in prove().places}
 
 
