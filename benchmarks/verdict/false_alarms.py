@@ -8,10 +8,12 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 from benchmarks.verdict import sweep
+from benchmarks.verdict.as_on_a_card import lowering_as_on_a_card
 from benchmarks.verdict.sweep import Record
 from pytest_e2e_accuracy.case import DTYPES, Case
 from pytest_e2e_accuracy.checker.failures import failed_attempt
@@ -67,8 +69,10 @@ def report(records: Sequence[Record]) -> Iterator[str]:
 def main() -> None:
     parser = sweep.parser(__doc__, model_names(resolve_suite("huggingface")))
     parser.add_argument("--seeds", type=int, default=1, help="for each case")
+    parser.add_argument("--as-on-a-card", action="store_true", help="cut C++ kernels as Triton's")
     options = parser.parse_args()
-    sweep.run(options, partial(measure, seeds=options.seeds))
+    with lowering_as_on_a_card() if options.as_on_a_card else nullcontext():
+        sweep.run(options, partial(measure, seeds=options.seeds))
     print("\n".join(report(list(sweep.load(options.folder)))))
 
 

@@ -48,6 +48,7 @@ _BUILDERS = {
     "huggingface": "pytest_e2e_accuracy.suites.huggingface",
     "timm_models": "pytest_e2e_accuracy.suites.timm_models",
     "convolutional": "benchmarks.verdict.convolutional",
+    "blocks": "benchmarks.verdict.blocks",
 }
 
 

@@ -6,12 +6,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch._inductor import ir, lowering
-from torch._inductor.codegen.cpp import CppScheduling
-from torch._inductor.kernel.conv import convolution
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.verdict import sweep
+from benchmarks.verdict.as_on_a_card import lowering_as_on_a_card
 from benchmarks.verdict.inductor_faults import Planter
 from pytest_e2e_accuracy import Workload
 from pytest_e2e_accuracy.case import Case
@@ -25,27 +23,7 @@ from pytest_e2e_accuracy.checker.proof.reading_back import ReadingBack
 from pytest_e2e_accuracy.checker.proof.wide import Wide
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
 
-aten, CPU = torch.ops.aten, torch.device("cpu")
-
-
-def bias_added_by_the_next_kernel():
-    def without_bias(x, weight, bias, *rest):
-        product = convolution(x, weight, None, *rest)
-        return lowering.add(product, lowering.view(bias, [-1, 1, 1]))
-
-    return mock.patch.dict(lowering.lowerings, {aten.convolution.default: without_bias})
-
-
-@contextmanager
-def long_sums_split_over_two_kernels():
-    def splits(device, to, source, inner, ranges, reduced, kind, count, input_node=None):
-        return ir.ReductionHint.DEFAULT, 4 if count > 4096 else 1
-
-    with (
-        mock.patch.object(ir.Reduction, "num_splits", staticmethod(splits)),
-        mock.patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0),
-    ):
-        yield
+CPU = torch.device("cpu")
 
 
 @contextmanager
@@ -53,7 +31,7 @@ def prover(model, x, mode):
     case = Case("", "", "bfloat16", mode, device="cpu")
     plan = Plan.of(Workload(model, (x,)), case, Compilation(proves=True), CPU)
     plan = pipeline.with_variants(plan, "")
-    with sweep.one_compilation(case) as compiler:
+    with lowering_as_on_a_card(), sweep.one_compilation(case) as compiler:
         yield lambda: compiler.run_and_prove(plan).proof
 
 
@@ -77,10 +55,7 @@ class TwoNorms(nn.Module):
 
 def test_a_norm_behind_a_norm_passes():
     torch.manual_seed(1)
-    with (
-        bias_added_by_the_next_kernel(),
-        prover(TwoNorms(), torch.randn(8, 8, 64, 64), "training") as prove,
-    ):
+    with prover(TwoNorms(), torch.randn(8, 8, 64, 64), "training") as prove:
         assert prove().is_whole
         assert directions_failing_by_noise_alone(prove) == {"forward", "backward"}
 
@@ -99,7 +74,6 @@ def test_a_split_sum_may_use_values_before_they_were_stored_and_is_still_judged(
     torch.manual_seed(1)
     planter = Planter("cpu", {"kernel": 2})
     with (
-        long_sums_split_over_two_kernels(),
         planter.planting(),
         prover(Pooled(), torch.randn(16, 4, 4096) + 2, "inference") as prove,
     ):
