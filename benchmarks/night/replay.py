@@ -221,7 +221,7 @@ class _Process(Supervision):
                     self._take(stage)
                 self._work(stage.seconds)
         finally:
-            self._hold(0)
+            self._hold(stages[0].kept)  # What it had before is not these stages' to free.
 
     def _take(self, stage: Stage) -> None:
         free = self.replay.setting.card_bytes - self.replay.used(self.ticket.card)
@@ -297,7 +297,11 @@ def _repeatable_parts(stages: Sequence[Stage]) -> Iterator[list[Stage]]:
 
 
 def _with_reference_on_cpu(record: Recorded) -> Recorded:
+    narrow = max(stage.peak for stage in record.stages if stage.name == "eager")
+
     def moved(stage: Stage) -> Stage:
+        if stage.name in PROOF_STAGES:  # The real run stays on the card, beside its shadows.
+            return replace(stage, seconds=stage.seconds * _CPU_SLOWNESS, peak=narrow)
         if stage.name in ("reference", "comparison", "second_look"):
             return Stage(OFF_CARD, stage.seconds * _CPU_SLOWNESS)
         return stage

@@ -94,6 +94,19 @@ def test_of_two_that_block_each_other_in_the_middle_one_starts_again():
     assert release(admission, less) == [more]
 
 
+def test_a_case_that_cannot_free_its_memory_is_asked_once_and_then_another():
+    admission = Admission(16, 100 * GIB)
+    frozen, other = admitted(admission, 2, {0: 80})
+    assert ask(admission, other, 40) == [other]
+    assert ask(admission, frozen, 50, kept=10) == []
+    assert (ask(admission, other, 30, kept=40), frozen.grant.size) == ([frozen], 0)
+    admission.release(frozen, Holding(10 * GIB))
+    assert (ask(admission, frozen, 50, kept=10), other.grant.size) == ([other], 0)
+    assert release(admission, other) == [frozen]
+    # The other needs 70 GiB, which those 10 leave no room for. A newcomer would only prolong that.
+    assert admitted(admission, 1, {0: 80}) == []
+
+
 def test_another_program_takes_room_only_while_readings_show_it():
     admission = Admission(16, 100 * GIB)
     first, second = admitted(admission, 2, {0: 80})

@@ -48,6 +48,11 @@ def test_a_small_card_gives_every_case_a_result_with_several_at_work():
     assert replay(card_gib=16).busy * 16 > 4
 
 
+@pytest.mark.parametrize("card_gib", [16, 40])
+def test_no_case_on_a_smaller_card_is_compiled_twice(card_gib):
+    assert not replay(card_gib=card_gib).events["compiled again"]
+
+
 def test_more_cards_and_cores_are_used():
     assert seconds(cards=2, cores=32, host_gib=240) < 0.65 * seconds()
 

@@ -37,7 +37,9 @@ class Card:
         return int(min(self._size, self._total - self._foreign) * USABLE_SHARE)
 
     def has_room_for(self, tickets: Sequence[Ticket]) -> bool:
-        return has_room(self.capacity, [ticket.card_bytes for ticket in tickets], self._context)
+        stuck = sum(ticket.stuck for ticket in tickets)
+        needs = [ticket.card_bytes + stuck - ticket.stuck for ticket in tickets]
+        return has_room(self.capacity, needs, self._context)
 
     def ask(self, ticket: Ticket, wanted: int, least: int, holding: Holding) -> None:
         # A case in the middle of its work holds memory while it waits.
@@ -49,6 +51,8 @@ class Card:
 
     def release(self, ticket: Ticket, holding: Holding) -> None:
         self.turns.drop(ticket)
+        was_sent_back = ticket.grant is not None and not ticket.grant.size
+        ticket.stuck = holding.kept if was_sent_back else min(ticket.stuck, holding.kept)
         ticket.kept, ticket.grant = holding.kept, None
         if holding.total:
             self._learn(holding)
@@ -92,8 +96,9 @@ class Card:
     def _break_deadlock(self) -> list[Ticket]:
         waiting = list(self.turns.waiting)
         keeping = [ticket for ticket in waiting if ticket.kept > _NEXT_TO_NOTHING]
-        if len(keeping) > 1 and all(ticket.least > self._room(keeping) for ticket in keeping):
-            ticket = min(keeping, key=lambda ticket: ticket.kept)
+        can_free = [ticket for ticket in keeping if ticket.kept - ticket.stuck > _NEXT_TO_NOTHING]
+        if can_free and len(keeping) > 1 and all(t.least > self._room(keeping) for t in keeping):
+            ticket = min(can_free, key=lambda ticket: ticket.kept)
             self.turns.let_in(ticket)
             self._grant(ticket, 0)
         elif waiting and len(waiting) == len(self.members):

@@ -41,6 +41,8 @@ class Ticket:
     """The most that it will need at once."""
     kept: int = 0
     """Bytes on the card, apart from its turn's."""
+    stuck: int = 0
+    """Of those, what it still had when it was last told to free them, such as frozen weights."""
     wanted: int = 0
     least: int = 0
     """This and `wanted` are the bytes of the turn that it last asked for."""
