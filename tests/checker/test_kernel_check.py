@@ -11,7 +11,7 @@ from torch import nn
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.verdict import convolutional, sweep
+from benchmarks.verdict import blocks, convolutional, sweep
 from benchmarks.verdict.inductor_faults import GAINS, Planter
 from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import Case
@@ -225,6 +225,16 @@ def test_summation_noise_covers_a_running_sum(kind, count):
     sampled = terms.double() * (1 + 1e-8 * torch.randn(count, 64).double())  # By an earlier node.
     (noisy,) = with_summation_noise(torch.ops.aten.sum.default, (sampled,), [64], generator)
     assert 1 < (noisy.sum(0) - exact).norm() / (sum(terms) - exact).norm() < 20
+
+
+def test_a_gradient_that_cancels_in_float32_passes_under_autocast():
+    case = Case("", "affine", "amp_bf16", builder=blocks.__name__, device="cpu")
+    with sweep.one_compilation(case) as compiler:
+        plan = sweep.plan_of(case)
+        compiled = compiler.run_and_prove(plan)
+    assert sweep.judged(plan, lambda _: compiled).status == "pass"
+    compiled.observations[0]["1.weights.1.grad"].value.add_(1e-2)
+    assert [f.key for f in sweep.judged(plan, lambda _: compiled).failures] == ["1.weights.1.grad"]
 
 
 def test_a_stored_value_that_looks_round_may_not_have_been():

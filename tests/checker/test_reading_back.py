@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.verdict import sweep
+from benchmarks.verdict import blocks, sweep
 from benchmarks.verdict.as_on_a_card import lowering_as_on_a_card
 from benchmarks.verdict.inductor_faults import Planter
 from pytest_e2e_accuracy import Workload
@@ -96,3 +96,9 @@ def test_no_sample_has_a_maximum_that_equals_none_of_its_values(seed):
     piece = graph.piece([Content(node, node) for node in graph.outputs], {})
     sample = ReadingBack(Draws(graph, [x]), Wide(CPU), seed).run(piece, {graph.inputs[0]: x})
     assert sample[graph.outputs[0]].any(1).all()
+
+
+def test_a_kernel_that_is_judged_with_the_library_that_it_feeds_may_have_rounded():
+    case = Case("", "positions", "float16", builder=blocks.__name__, device="cpu", seed=12001)
+    with lowering_as_on_a_card(), sweep.one_compilation(case) as compiler:
+        assert compiler.run_and_prove(sweep.plan_of(case)).proof.is_whole

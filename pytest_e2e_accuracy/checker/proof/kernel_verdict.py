@@ -107,8 +107,8 @@ class KernelCall:
             yield noisy.run(self.task.piece, self.given | unrounded)
 
     def _read_back(self) -> Iterator[dict[fx.Node, Any]]:
-        piece = self.task.recomputing
-        if self.task.steps[-1].source and any(dtype_of(n) in HALVES for n in piece.computed):
+        piece, is_generated = self.task.recomputing, any(step.source for step in self.task.steps)
+        if is_generated and any(dtype_of(n) in HALVES for n in piece.computed):
             for seed in range(SAMPLES):
                 yield ReadingBack(self.draws, self._wide, seed).run(piece, self.given)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from torch import Tensor
 from pytest_e2e_accuracy.attribution import runs_their_code
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.precision import Precision
+from pytest_e2e_accuracy.checker.model.tensors import is_strided
 from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference import tf32
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
@@ -33,6 +35,7 @@ from pytest_e2e_accuracy.torch_compat.operators import (
 AMPLIFICATION = 2.5
 # Uniform noise of this reach, with the rounding that follows it, has that spread.
 _REACH_IN_EPS = 0.85
+_MAY_CANCEL = re.compile(r"sum|mean|_norm")
 
 
 @contextmanager
@@ -47,7 +50,7 @@ def random_rounding(precision: Precision, seed: int, reorders_sums: bool = False
 class _RandomRounding(OperatorMode):
     """Redoes each operator in the next wider dtype, and rounds the result with noise.
 
-    Only results in the case's own dtypes are touched, so what a half model computes in float32
+    Only results in the case's own dtypes are rounded, so what a half model computes in float32
     stays as accurate as it is. A result that needs no rounding gets no noise, which keeps masks,
     copies and maxima exact.
     """
@@ -87,12 +90,24 @@ class _RandomRounding(OperatorMode):
         else:
             result = operator(*args, **kwargs)
             if not any(map(self._is_rounded, as_list(result))):
-                return result
+                return self._in_another_order(operator, args, kwargs, result)
             precise = self._precisely(operator, args, kwargs, result)
         outputs = as_list(result)
         for output, exact in zip(outputs, precise or [None] * len(outputs), strict=True):
             if self._is_rounded(output):
                 self._round_into(output, exact)
+        return result
+
+    def _in_another_order(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> Any:
+        """Of a half model's sum in float32. Where its terms cancel, no other error hides that."""
+        outputs = enumerate(as_list(result))
+        sums = {n: each for n, each in outputs if is_strided(each) and each.dtype == torch.float32}
+        is_reordered = sums and self._reorders_sums and _MAY_CANCEL.search(operator_name(operator))
+        if is_reordered and (others := self._precisely(operator, args, kwargs, result)):
+            for position, output in sums.items():
+                output.copy_(others[position])
         return result
 
     def _softmax_backward(
