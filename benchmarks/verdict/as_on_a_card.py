@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -20,10 +20,14 @@ def lowering_as_on_a_card() -> Iterator[None]:
     """A kernel for each loop, a convolution's bias in the next one, and long sums in two."""
     with (
         mock.patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0),
-        mock.patch.dict(lowering.lowerings, {torch.ops.aten.convolution.default: _then_bias}),
+        bias_after_the_convolution(),
         mock.patch.object(ir.Reduction, "num_splits", staticmethod(_splits)),
     ):
         yield
+
+
+def bias_after_the_convolution() -> AbstractContextManager[Any]:
+    return mock.patch.dict(lowering.lowerings, {torch.ops.aten.convolution.default: _then_bias})
 
 
 def _then_bias(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:

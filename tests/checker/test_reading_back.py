@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.verdict import blocks, sweep
-from benchmarks.verdict.as_on_a_card import lowering_as_on_a_card
+from benchmarks.verdict.as_on_a_card import bias_after_the_convolution, lowering_as_on_a_card
 from benchmarks.verdict.inductor_faults import Planter
 from pytest_e2e_accuracy import Workload
 from pytest_e2e_accuracy.case import Case
@@ -31,7 +31,7 @@ def prover(model, x, mode):
     case = Case("", "", "bfloat16", mode, device="cpu")
     plan = Plan.of(Workload(model, (x,)), case, Compilation(proves=True), CPU)
     plan = pipeline.with_variants(plan, "")
-    with lowering_as_on_a_card(), sweep.one_compilation(case) as compiler:
+    with sweep.one_compilation(case) as compiler:
         yield lambda: compiler.run_and_prove(plan).proof
 
 
@@ -55,7 +55,11 @@ class TwoNorms(nn.Module):
 
 def test_a_norm_behind_a_norm_passes():
     torch.manual_seed(1)
-    with prover(TwoNorms(), torch.randn(8, 8, 64, 64), "training") as prove:
+    # Loops stay fused: one kernel must store a value, and read it back.
+    with (
+        bias_after_the_convolution(),
+        prover(TwoNorms(), torch.randn(8, 8, 64, 64), "training") as prove,
+    ):
         assert prove().is_whole
         assert directions_failing_by_noise_alone(prove) == {"forward", "backward"}
 
@@ -74,6 +78,7 @@ def test_a_split_sum_may_use_values_before_they_were_stored_and_is_still_judged(
     torch.manual_seed(1)
     planter = Planter("cpu", {"kernel": 2})
     with (
+        lowering_as_on_a_card(),
         planter.planting(),
         prover(Pooled(), torch.randn(16, 4, 4096) + 2, "inference") as prove,
     ):
