@@ -15,7 +15,8 @@ from torch import Tensor, fx
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.tensors import is_strided, private_copy, with_same_strides
 from pytest_e2e_accuracy.checker.proof.draws import Draws, dropped, is_random
-from pytest_e2e_accuracy.checker.proof.final_graph import HALVES, Piece, name_of
+from pytest_e2e_accuracy.checker.proof.final_graph import HALVES, Piece, dtype_of, name_of
+from pytest_e2e_accuracy.checker.proof.scatters import scatter_error
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
 from pytest_e2e_accuracy.torch_compat.operators import as_list, computes, is_mutating
@@ -117,7 +118,7 @@ class WithNoise(InFloat64):
     def __init__(self, draws: Draws, wide: Wide, seed: int) -> None:
         super().__init__(draws, wide)
         self._generator = torch.Generator(wide.device).manual_seed(seed)
-        self._rounds_numbers = bool(seed % 2)
+        self._seed, self._rounds_numbers = seed, bool(seed % 2)
 
     def before_rounding(self, stored: Tensor) -> Tensor:
         """What the value may have been. A mask is exact, but a value that looks round is not."""
@@ -134,12 +135,22 @@ class WithNoise(InFloat64):
         if self._rounds_numbers and (dtype := getattr(examples[0], "dtype", None)) in HALVES:
             args = tuple(_rounded(a, dtype) if isinstance(a, float) else a for a in args)
         args = with_summation_noise(node.target, args, sizes, self._generator, in_products=True)
-        result = super()._call(node, args, kwargs)
+        result = self._call_adding_in_half(node, args, kwargs)
         for value, example in zip(as_list(result), examples, strict=False):
             if is_strided(value) and value.dtype == torch.float64 and is_strided(example):
                 # Masks and maxima need no rounding, and stay exact. A card's quotient may not.
                 is_exact = (value.to(example.dtype) == value) & (name_of(node) != "div")
                 self._round(value, example.dtype, is_exact)
+        return result
+
+    def _call_adding_in_half(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if (dtype := dtype_of(node)) not in HALVES:
+            return super()._call(node, args, kwargs)
+        # First, since the operator may change its argument.
+        error = scatter_error(node.target, args, kwargs, dtype, self._seed)
+        result = super()._call(node, args, kwargs)
+        if error is not None:
+            result.add_(error.to(result.device), alpha=2 * _REACH_IN_HALF)
         return result
 
     def _round(self, value: Tensor, dtype: torch.dtype, is_exact: Tensor) -> None:
