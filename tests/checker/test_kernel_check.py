@@ -194,6 +194,16 @@ def test_a_large_identity_a_mask_that_overflows_and_a_computed_index_are_no_gaps
     assert (proof.gap, proof.is_whole) == ("", True)
 
 
+def test_a_kernel_that_only_fills_what_a_draw_overwrites_is_no_gap():
+    def with_stochastic_depth(x):
+        for _ in range(2):
+            x = x + (x @ x) * x.new_empty(len(x), 1).bernoulli_(0.8).div_(0.8)
+        return x
+
+    proof = check(with_stochastic_depth, torch.randn(16, 16), mode="training").attempt.proof
+    assert (proof.gap, proof.is_whole) == ("", True)
+
+
 def test_a_kernel_that_alike_layers_share_is_judged_once():
     model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(6))).eval()
     real = KernelCheck._judge

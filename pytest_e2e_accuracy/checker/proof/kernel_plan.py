@@ -57,19 +57,26 @@ class KernelPlan:
         self._of_libraries: dict[fx.Node, str] = {}
         self.tasks: dict[Step, Task] = {}
         self.steps = []
-        """All but those that only draw."""
+        """All but those that only draw, or prepare a draw's buffer."""
         for step in steps:
             final = {n: self._contents[n] for n in step.writes if n in self._contents}
             final = {name: content for name, content in final.items() if last[name] is step}
             results = {name: c for name, c in final.items() if not _is_drawn(c.after)}
             if results:
                 self.tasks[step] = self._task(step, results)
-            if results or not (final or "randint" in step.name):
+            if results or not (final or "randint" in step.name or self._is_overwritten(step)):
                 self.steps.append(step)
             self._ready |= final
             self._of_libraries |= {c.node: n for n, c in final.items() if not step.source}
             for name in step.writes:
                 self._writers.setdefault(name, []).append(step)
+
+    def _is_overwritten(self, step: Step) -> bool:
+        """By draws in place, which read nothing of what was there."""
+        contents = [self._contents.get(name) for name in step.writes]
+        return bool(contents) and all(
+            c and c.node is c.after and _is_drawn(c.node) for c in contents
+        )
 
     def _task(self, step: Step, results: dict[str, Content]) -> Task:
         read, steps, seen = self._reads(results)
