@@ -17,6 +17,7 @@ from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError, private
 SOFTMAX_BACKWARD = torch.ops.aten._softmax_backward_data.default
 CAST = torch.ops.aten._to_copy.default
 SCALED_PRODUCT = torch.ops.aten._scaled_mm.default
+MASKED_INDEX = torch.ops.aten._unsafe_masked_index.default
 COPIES = ("_unsafe_view", "clone", "cat", "_local_scalar_dense")
 _KEEPERS_OF_RANDOM_STATE = ("run_and_save_rng_state", "graphsafe_run_with_rng_state")
 _DISABLE_MODES = "torch.utils._python_dispatch:_disable_current_modes"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pytest_e2e_accuracy.torch_compat.operators import (
+    MASKED_INDEX,
     map_arguments,
     named_arguments,
     operator_name,
@@ -53,7 +54,7 @@ def _places_and_terms(named: Mapping[str, Any]) -> tuple[Tensor, ...]:
     """Each term, beside the number of the element that it is added to."""
     numbers = torch.arange(named["self"].numel()).reshape(named["self"].shape)
     if "mask" in named:
-        places = torch.ops.aten._unsafe_masked_index(numbers, named["mask"], named["indices"], 0)
+        places = MASKED_INDEX(numbers, named["mask"], named["indices"], 0)
         terms = torch.where(named["mask"], named["values"], 0)
     elif "indices" in named:
         places, terms = torch.ops.aten.index(numbers, named["indices"]), named["values"]
