@@ -146,8 +146,9 @@ def one_compilation(case: Case, evidence: Path | None = None) -> Iterator[Compil
         yield Compiler(Compilation(proves=True), Supervision(evidence), Turns())
 
 
-def plan_of(case: Case) -> Plan:
-    plan = Plan.of(workload_of(case), case, Compilation(proves=True), torch.device(case.device))
+def plan_of(case: Case, workload: Workload | None = None) -> Plan:
+    workload = workload or workload_of(case)
+    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(case.device))
     return pipeline.with_variants(plan, "")
 
 

@@ -15,9 +15,6 @@ from benchmarks.verdict import blocks, convolutional, sweep
 from benchmarks.verdict.inductor_faults import GAINS, Planter
 from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker import pipeline
-from pytest_e2e_accuracy.checker.compile.compilation import Compilation
-from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof import cancellation
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
 from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
@@ -37,8 +34,7 @@ def test_faults_in_lowerings_are_found_in_their_kernels(monkeypatch, tmp_path):
     case = Case("", "", "bfloat16", device=DEVICE)
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1))
     workload = Workload(model, (torch.randn(512, 16),))
-    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
-    plan, planter = pipeline.with_variants(plan, ""), Planter(DEVICE, {"precision": 1, "kernel": 3})
+    plan, planter = sweep.plan_of(case, workload), Planter(DEVICE, {"precision": 1, "kernel": 3})
     with planter.planting(), sweep.one_compilation(case, tmp_path) as compiler:
         sound = sweep.judged(plan, compiler.run_and_prove)
         assert (sound.status, sound.proof.is_whole, sound.dropout) == ("pass", True, "live")
@@ -133,8 +129,7 @@ def test_a_wrong_term_is_found_under_the_rounding_of_its_result(tmp_path):
 
     case = Case("", "", "bfloat16", "inference", device=DEVICE)
     workload = Workload(WithSmallTerms(), tuple(torch.randn(2, 128, 128)))
-    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
-    plan, planter = pipeline.with_variants(plan, ""), Planter(DEVICE, {"kernel": 9})
+    plan, planter = sweep.plan_of(case, workload), Planter(DEVICE, {"kernel": 9})
     with planter.planting(), sweep.one_compilation(case, tmp_path) as compiler:
         assert compiler.run_and_prove(plan).proof.is_whole
         small = [site for site in planter.sites if site.operator in ("aten.sin", "aten.mul")]
@@ -172,8 +167,7 @@ def test_a_sum_that_nearly_cancels_is_judged_by_its_terms(tmp_path):
     x, y = torch.randn(2, 512, 64)
     workload = Workload(Sums(), (x, y - (x + y).mean(0)))
     case = Case("", "", "float32", "inference", device=DEVICE)
-    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
-    plan = pipeline.with_variants(plan, "")
+    plan = sweep.plan_of(case, workload)
     with sweep.one_compilation(case, tmp_path) as compiler:
         proof = compiler.run_and_prove(plan).proof
         assert (proof.gap, proof.is_whole) == ("", True)

@@ -8,9 +8,6 @@ from benchmarks.verdict import sweep
 from benchmarks.verdict.inductor_faults import Planter
 from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker import pipeline
-from pytest_e2e_accuracy.checker.compile.compilation import Compilation
-from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.scatters import scatter_error
 
 aten = torch.ops.aten
@@ -71,8 +68,7 @@ class Experts(nn.Module):
 def test_a_sound_scatter_passes_and_a_wrong_term_of_it_fails(dtype):
     case = Case("", "", dtype, device=DEVICE)
     workload = Workload(Experts(), (torch.randn(200, 256), torch.randint(4, (200,))))
-    plan = Plan.of(workload, case, Compilation(proves=True), torch.device(DEVICE))
-    plan, planter = pipeline.with_variants(plan, ""), Planter(DEVICE, {"kernel": 9})
+    plan, planter = sweep.plan_of(case, workload), Planter(DEVICE, {"kernel": 9})
     with planter.planting(), sweep.one_compilation(case) as compiler:
         sound = sweep.judged(plan, compiler.run_and_prove)
         assert (sound.status, sound.proof.is_whole) == ("pass", True)

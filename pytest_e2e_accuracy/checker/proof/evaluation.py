@@ -118,7 +118,7 @@ class WithNoise(InFloat64):
     def __init__(self, draws: Draws, wide: Wide, seed: int) -> None:
         super().__init__(draws, wide)
         self._generator = torch.Generator(wide.device).manual_seed(seed)
-        self._seed, self._rounds_numbers = seed, bool(seed % 2)
+        self._seed = seed
 
     def before_rounding(self, stored: Tensor) -> Tensor:
         """What the value may have been. A mask is exact, but a value that looks round is not."""
@@ -132,7 +132,7 @@ class WithNoise(InFloat64):
         if not (name_of(node) and computes(node.target)):
             return super()._call(node, args, kwargs)
         sizes = [math.prod(self._draws.size_of(e.shape)) for e in examples if is_strided(e)]
-        if self._rounds_numbers and (dtype := getattr(examples[0], "dtype", None)) in HALVES:
+        if self._seed % 2 and (dtype := getattr(examples[0], "dtype", None)) in HALVES:
             args = tuple(_rounded(a, dtype) if isinstance(a, float) else a for a in args)
         args = with_summation_noise(node.target, args, sizes, self._generator, in_products=True)
         result = self._call_adding_in_half(node, args, kwargs)
