@@ -13,9 +13,6 @@ from benchmarks.verdict.as_on_a_card import bias_after_the_convolution, lowering
 from benchmarks.verdict.inductor_faults import Planter
 from pytest_e2e_accuracy import Workload
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker import pipeline
-from pytest_e2e_accuracy.checker.compile.compilation import Compilation
-from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph
 from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
@@ -29,8 +26,7 @@ CPU = torch.device("cpu")
 @contextmanager
 def prover(model, x, mode):
     case = Case("", "", "bfloat16", mode, device="cpu")
-    plan = Plan.of(Workload(model, (x,)), case, Compilation(proves=True), CPU)
-    plan = pipeline.with_variants(plan, "")
+    plan = sweep.plan_of(case, Workload(model, (x,)))
     with sweep.one_compilation(case) as compiler:
         yield lambda: compiler.run_and_prove(plan).proof
 
