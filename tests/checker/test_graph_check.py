@@ -76,6 +76,31 @@ def test_half_a_percent_fails_in_its_place_though_no_key_shows_it(direction, tar
     assert place.error > 100 * place.allowed
 
 
+class FillsItsTable(nn.Module):
+    """As ConViT does in its first call, so that later calls run another graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+        self.register_buffer("table", torch.zeros(1), persistent=False)
+
+    def forward(self, x):
+        if len(self.table) == 1:
+            self.table = torch.arange(16, dtype=x.dtype)
+        return (self.linear(x) * self.table / 16).tanh()
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_graph_that_only_later_calls_reach_is_judged(is_wrong):
+    def change(graph):
+        if is_wrong and "arange" not in str(graph):
+            scaling(aten.tanh.default, 0)(graph)
+
+    attempt = in_training(FillsItsTable(), torch.randn(32, 16), backend=handing_over(change))
+    assert attempt.proof.gap == "the backend hands over no kernels"
+    assert [place.operators for place in attempt.places] == [("aten.tanh",)] * is_wrong
+
+
 def test_the_option_leaves_the_check_out_and_says_so():
     backend = handing_over(forward=scaling(aten.tanh.default, 2))
     attempt = in_training(*deep(), backend=backend, end_to_end_only=True)

@@ -22,6 +22,7 @@ from pytest_e2e_accuracy.result import Finding, Proof, Verdict
 
 CompiledInstance = Callable[[int, set[Graph]], Instance]
 """A new copy of the model after so many steps, compiled, which adds the graphs that it runs."""
+_COMPILED_ANEW = "a second copy of the model would be compiled anew"
 
 
 class Prover:
@@ -36,6 +37,15 @@ class Prover:
     def prove(self) -> Proof:
         if obstacle := self._obstacle():
             return Proof(gap=obstacle)
+        proof = self._of_both()
+        may_need_earlier_calls = not self._plan.keeps_state and any(self._calls_with_new_graphs())
+        if proof.gap == _COMPILED_ANEW and may_need_earlier_calls:
+            # A table that the first call fills changes no result, but leads to other graphs.
+            self._plan = replace(self._plan, keeps_state=True)
+            return self._of_both()
+        return proof
+
+    def _of_both(self) -> Proof:
         kernels = self._in_turn(self._of_kernels, "kernels")
         graphs = self._in_turn(self._of_graphs, "graphs")
         places, gap = graphs.places + kernels.places, graphs.gap or kernels.gap
@@ -138,7 +148,7 @@ class Prover:
         finally:
             self._handovers.stand_in = None
         if not ran >= self._compiled.graphs_by_call[number]:
-            raise OutOfReachError("a second copy of the model would be compiled anew")
+            raise OutOfReachError(_COMPILED_ANEW)
         return observation
 
 
