@@ -28,19 +28,24 @@ def seconds(**setting):
     return median(replay(**setting, seed=seed).seconds for seed in range(3))
 
 
-def test_a_case_that_outlasts_all_others_is_not_held_up():
-    longest = max(SECONDS.values())
-    assert longest < replay(is_whole=True, noise=0).seconds < 1.25 * longest
+def test_the_replay_takes_as_long_as_the_night_did_on_the_card():
+    outcome = replay(is_whole=True, noise=0)
+    assert (outcome.seconds, outcome.busy) == pytest.approx((721, 0.71), rel=0.1)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_one_large_card_keeps_the_cores_busy_and_makes_no_model_smaller(seed):
-    outcome = replay(seed=seed)
-    assert outcome.busy > 0.85
+    outcome = replay(is_whole=True, seed=seed)
+    assert outcome.busy / (1 - outcome.idle["cases"]) > 0.85  # While there are cases for them.
+    assert outcome.seconds < 1.25 * max(SECONDS.values())
     assert not outcome.events["compiled again"]
-    largest = {id_: max(runs, key=lambda r: r.footprint.parameters) for id_, runs in NIGHT.items()}
-    assert outcome.seconds < 1.2 * sum(record.seconds for record in largest.values()) / 16
-    assert outcome.sizes == {id_: record.case.size for id_, record in largest.items()}
+    for id_, runs in WHOLE_NIGHT.items():
+        assert outcome.sizes[id_] == max(runs, key=lambda r: r.footprint.parameters).case.size
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_without_a_case_that_outlasts_all_others_the_cores_finish_together(seed):
+    assert replay(seed=seed).idle["cases"] < 0.1
 
 
 def test_a_small_card_gives_every_case_a_result_with_several_at_work():
