@@ -1,11 +1,13 @@
 """All three runs get the compiled run's random numbers."""
 
+import re
 import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -40,6 +42,32 @@ def test_dropout_is_live(backend, dtype):
     attempt = train(dropping, backend, dtype=dtype)
     assert (attempt.status, attempt.dropout, attempt.notes) == ("pass", "live", ())
     assert attempt.compilation["live_dropouts"] == 2
+
+
+def latest_first(nodes):
+    """An order that Inductor's scheduler may choose: each node still follows its inputs."""
+    pending, ordered, made = list(nodes), [], set()
+    while pending:
+        ready = (n for n in reversed(pending) if {d.name for d in n.unmet_dependencies} <= made)
+        pending.remove(node := next(ready))
+        ordered.append(node)
+        made.update(node.get_buffer_names())
+    return ordered
+
+
+def test_alike_draws_that_inductor_reorders_go_to_their_own_layers():
+    def with_stochastic_depth(model, x):
+        for keep in (0.9, 0.7, 0.5):
+            x = x + model.linear(x).tanh() * x.new_empty(len(x), 1, 1).bernoulli_(keep) / keep
+        return x
+
+    settings = {"_post_fusion_custom_pass": latest_first, "reorder_for_peak_memory": False}
+    with torch._inductor.config.patch(settings):
+        compiled = torch.compile(Model(with_stochastic_depth))
+        _, (code,) = run_and_get_code(compiled, torch.randn(5, 40, 24))
+        assert re.findall(r"bernoulli_.float\(buf\d+, ([\d.]+)", code) == ["0.5", "0.7", "0.9"]
+        attempt = train(with_stochastic_depth, "inductor")
+    assert (attempt.status, attempt.proof.is_whole) == ("pass", True)
 
 
 def test_a_backward_kernel_that_ignores_its_mask_fails():

@@ -16,6 +16,7 @@ from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import VANISHING_RATE
 from pytest_e2e_accuracy.checker.randomness.inductor_draws import is_seed_request
 from pytest_e2e_accuracy.checker.randomness.tape import undo_stray_drops
+from pytest_e2e_accuracy.torch_compat.draw_order import Origin, graph_order, origin_of_draw
 from pytest_e2e_accuracy.torch_compat.operators import OperatorMode, named_arguments, operator_name
 
 
@@ -39,6 +40,7 @@ class Draws(OperatorMode):
         self.graph, self.size_of = graph, graph.sizes_in(inputs)
         self._seeds: dict[str, Tensor] = {}
         self._drawn: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        self._origins: dict[tuple[int, ...], list[Origin | None]] = defaultdict(list)
 
     @runs_their_code
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -51,6 +53,7 @@ class Draws(OperatorMode):
                 self._seeds[drawn.device.type] = drawn.clone()
             elif isinstance(drawn, Tensor):
                 self._drawn[tuple(drawn.shape)].append(drawn.clone())
+                self._origins[tuple(drawn.shape)].append(origin_of_draw())
         return result
 
     def of_kernel(self, node: fx.Node) -> Tensor:
@@ -63,15 +66,16 @@ class Draws(OperatorMode):
         return sized.regenerate(seeds, seeds.device).to(example.dtype)
 
     def of_library(self, node: fx.Node) -> Tensor:
-        """Draws of one shape come in the graph's order."""
         if name_of(node).startswith("inductor_"):
             raise OutOfReachError("backward draws again from the seeds of forward")
         shape = self._shape(node)
         draws = (n for n in self.graph.order if is_random(n.target) and self._shape(n) == shape)
-        number = [n for n in draws if not name_of(n).startswith("inductor")].index(node)
-        if number >= len(self._drawn[shape]):
+        alike = [n for n in draws if not name_of(n).startswith("inductor")]
+        number, order = alike.index(node), graph_order(self._origins[shape])
+        # In the midst of a run, one that is still to come may belong before those that were seen.
+        if number >= len(order) or (len(order) < len(alike) and order != sorted(order)):
             raise OutOfReachError(f"the numbers that {name_of(node)} drew were not seen")
-        return self._drawn[shape][number]
+        return self._drawn[shape][order[number]]
 
     def _shape(self, node: fx.Node) -> tuple[int, ...]:
         example = node.meta["val"]

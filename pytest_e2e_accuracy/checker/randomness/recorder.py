@@ -30,6 +30,7 @@ from pytest_e2e_accuracy.checker.randomness.tape import (
     is_vanishing,
     undo_stray_drops,
 )
+from pytest_e2e_accuracy.torch_compat.draw_order import Origin, graph_order, origin_of_draw
 from pytest_e2e_accuracy.torch_compat.operators import named_arguments, operator_name
 
 # A draw is exactly zero, and so dropped at any rate, once in 2**31.
@@ -45,6 +46,11 @@ class _Stretch:
     seeds: dict[str, tuple[Tensor, torch.device]] = field(default_factory=dict)
     """On the host: the memory of a CUDA graph may hold nothing of ours."""
     draws: list[tuple[Shape, Draw]] = field(default_factory=list)
+    origins: list[Origin | None] = field(default_factory=list)
+
+    def add(self, shape: Shape, draw: Draw) -> None:
+        self.draws.append((shape, draw))
+        self.origins.append(origin_of_draw())
 
 
 class Recorder(Watcher):
@@ -111,10 +117,10 @@ class Recorder(Watcher):
             undo_stray_drops(name, arguments, result)
             self._spoilt |= arguments["p"] == VANISHING_RATE and not drawn.all()
         elif name in MASK_OPERATORS:
-            stretch.draws.append((tuple(drawn.shape), Draw(mask=drawn.bool().cpu().clone())))
+            stretch.add(tuple(drawn.shape), Draw(mask=drawn.bool().cpu().clone()))
         else:
             draw = Draw(values=drawn.cpu().clone(), distribution=distribution_of(name))
-            stretch.draws.append((tuple(drawn.shape), draw))
+            stretch.add(tuple(drawn.shape), draw)
 
     def tape(self, *, live: bool, reading: Reading = "keeps high") -> Tape:
         if self._hidden_mask:
@@ -122,7 +128,8 @@ class Recorder(Watcher):
         tape = Tape(live=live, spoilt=self._spoilt)
         for stretch in self._stretches:
             pending: dict[Shape, list[Draw]] = defaultdict(list)
-            for shape, draw in (*self._regenerate(stretch, tape), *stretch.draws):
+            of_libraries = (stretch.draws[position] for position in graph_order(stretch.origins))
+            for shape, draw in (*self._regenerate(stretch, tape), *of_libraries):
                 pending[shape].append(draw)
                 tape.drawn.append(draw)
             for site in stretch.sites if live else ():
