@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,6 +81,22 @@ def test_no_yardstick_clears_a_result_that_is_wholly_wrong(values):
 @given(runs())
 def test_a_larger_tolerance_fails_nothing_more(values):
     assert judged(*values).verdict == "fail" or judged(*values, tolerance=3).verdict != "fail"
+
+
+@pytest.mark.parametrize(
+    ("of_samples", "of_one_element", "verdict"),
+    [(1, 100, "unchecked"), (1, 300, "fail"), (UNIT, 30, "fail")],
+    ids=["lost", "far beyond", "lost in eager alone"],
+)
+def test_a_key_that_rounding_replaces_fails_only_if_far_beyond_that(
+    of_samples, of_one_element, verdict
+):
+    """As in ConvMixer, where a channel that nearly dies in one run gets a huge gradient."""
+    reference, *noises = torch.randn(19, 768, dtype=torch.float64)
+    compiled, eager = (reference + noise for noise in noises[:2])
+    compiled[0] += of_one_element
+    samples = (reference + of_samples * noise for noise in noises[2:])
+    assert judged(compiled, eager, reference, *samples).verdict == verdict
 
 
 def test_chunks_change_no_distance(monkeypatch):

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from pytest_e2e_accuracy.checker.model.precision import FLOAT64
-from pytest_e2e_accuracy.checker.verdict.measure import Distance
+from pytest_e2e_accuracy.checker.verdict.measure import INFINITE, Distance
 from pytest_e2e_accuracy.result import Finding, Verdict
 
 EAGER_FACTOR = 2.5
@@ -23,6 +23,9 @@ COARSEST_BOUND = 0.5
 """A bound above this share of the key itself checks nothing."""
 SHARED_FAULT_FACTORS = Distance(tensor=2.0, scale=4.0, row=4.0, column=4.0, element=4.0)
 """Up to this many times a poor eager's error, the compiler cannot be told from eager's kernels."""
+LOST_FACTOR = 4.0
+"""On top, where rounding has replaced the value. Amplified rounding then does no worse than the
+real one, so the samples set no limit, least of all to a worst part."""
 BOTH_NOT_FINITE = "NaN or infinity, in eager too"
 SWAMPED = "rounding alone swamps it"
 EAGER_AS_FAR_OFF = "eager is as far off"
@@ -86,7 +89,10 @@ class Criterion:
                 return self._finding(evidence, Verdict.PASS, reach, "has eager's own error")
             factors = zip(SHARED_FAULT_FACTORS, _steadied(eager), strict=True)
             shared = Distance(*(self.tolerance * factor * error for factor, error in factors))
-            if _within(compiled, _larger(bound, shared)):
+            widest = _larger(bound, shared)
+            if not (resolves or usable):
+                widest = INFINITE._replace(tensor=LOST_FACTOR * widest.tensor)
+            if _within(compiled, widest):
                 return conclude(Verdict.UNCHECKED, EAGER_AS_FAR_OFF)
         return conclude(Verdict.FAIL, "")
 
