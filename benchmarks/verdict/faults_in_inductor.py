@@ -5,35 +5,55 @@ python -m benchmarks.verdict.faults_in_inductor FOLDER
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
+from unittest import mock
 
 from benchmarks.verdict import sweep
 from benchmarks.verdict.inductor_faults import GAINS, Planter
 from benchmarks.verdict.sweep import Record
 from pytest_e2e_accuracy.case import DTYPES, Case
+from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun
+from pytest_e2e_accuracy.checker.compile.compiler import Compiler
+from pytest_e2e_accuracy.checker.proof.prover import Prover
+from pytest_e2e_accuracy.result import Place, Proof, Status
 
 MODELS = ("BertForMaskedLM", "DistillGPT2", "T5Small", "Qwen/Qwen3-0.6B")
 
 
-def measure(case: Case, sites: int) -> list[Record]:
+def measure(case: Case, sites: int) -> Iterator[Record]:
     """The first record is of the run with every fault switched off."""
     counts = {"precision": (sites + 1) // 2, "graph": sites, "kernel": sites}
     planter = Planter(case.device, counts, case.seed)
     with planter.planting(), sweep.one_compilation(case) as compiler:
         plan = sweep.plan_of(case)
-        sound = sweep.judged(plan, compiler.run_and_prove)
-        records = [{"kind": "none", "status": sound.status, "attempt": sound.to_json()}]
-        for site in planter.sites:
+        run_once = cache(compiler.run_and_prove)
+        sound = sweep.judged(plan, run_once)
+        yield {"kind": "none", "status": sound.status, "attempt": sound.to_json()}
+        if sound.status is not Status.PASS:
+            return  # Every fault would seem to be caught.
+        # In any order, so that a case that is stopped still gives a fair sample.
+        for site in random.Random(case.seed).sample(planter.sites, len(planter.sites)):
             with planter.switched_on(site):
-                compiled = compiler.run_and_prove(plan)
-                places = compiled.proof.places
-                # A place alone fails the case, and a second look takes long.
-                is_caught = bool(places or sweep.judged(plan, lambda _, c=compiled: c).failures)
+                # A place alone fails the case, so the slower checks run only without one.
+                places = _of_the_likeliest_check(compiler, run_once(plan), site.kind)
+                attempt = None if places else sweep.judged(plan, compiler.run_and_prove)
+            places = attempt.places if attempt else places
+            is_caught = not attempt or attempt.status is Status.FAIL_ACCURACY
             first = asdict(places[0]) if places else None
-            records.append({**asdict(site), "caught": is_caught, "place": first})
-    return records
+            yield {**asdict(site), "caught": is_caught, "place": first}
+
+
+def _of_the_likeliest_check(compiler: Compiler, sound: CompiledRun, kind: str) -> Sequence[Place]:
+    """It takes only the plan and the random numbers from `sound`, which no fault changes."""
+    other = "_of_kernels" if kind == "graph" else "_of_graphs"
+    with (
+        mock.patch.object(compiler, "_run_replayable", return_value=sound),
+        mock.patch.object(Prover, other, return_value=Proof()),
+    ):
+        return compiler.run_and_prove(sound.plan).proof.places
 
 
 def report(records: Sequence[Record]) -> Iterator[str]:

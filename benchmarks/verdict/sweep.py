@@ -9,7 +9,7 @@ import json
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing.connection import wait
@@ -40,6 +40,7 @@ from pytest_e2e_accuracy.isolation.child import jobs
 from pytest_e2e_accuracy.isolation.system.limits import usable_cores
 from pytest_e2e_accuracy.result import Attempt
 from pytest_e2e_accuracy.supervision import Supervision
+from pytest_e2e_accuracy.textfile import replace_file
 from pytest_e2e_accuracy.torch_compat import dynamo
 from pytest_e2e_accuracy.variants import obstacle
 
@@ -74,7 +75,7 @@ def parser(description: str | None, models: Sequence[str]) -> argparse.ArgumentP
 
 def run(
     options: argparse.Namespace,
-    measure: Callable[[Case], list[Record]],
+    measure: Callable[[Case], Iterable[Record]],
     variants: Sequence[str] = ("",),
 ) -> None:
     base = Case(options.suite, "", builder=_BUILDERS[options.suite], seed=options.seed)
@@ -120,7 +121,8 @@ def _path(folder: Path, case: Case) -> Path:
     return folder / f"{case.category}-{case.model.replace('/', '-')}.json.gz"
 
 
-def _save(measure: Callable[[Case], list[Record]], case: Case, folder: Path) -> None:
+def _save(measure: Callable[[Case], Iterable[Record]], case: Case, folder: Path) -> None:
+    """A case that is stopped keeps its records so far. They count until it has run again."""
     start = time.monotonic()
     common = {
         "model": case.model,
@@ -129,8 +131,17 @@ def _save(measure: Callable[[Case], list[Record]], case: Case, folder: Path) -> 
         "variant": case.variant,
         "torch": torch.__version__,
     }
-    records = [common | record for record in measure(case)]
-    _path(folder, case).write_bytes(gzip.compress(json.dumps(records).encode()))
+    records, whole = list[Record](), _path(folder, case)
+    unfinished = whole.with_name(f"unfinished-{whole.name}")
+
+    def write() -> None:
+        replace_file(unfinished, [gzip.compress(json.dumps(records).encode())])
+
+    write()
+    for record in measure(case):
+        records.append(common | record)
+        write()
+    unfinished.replace(whole)
     print(f"{case.id}: {time.monotonic() - start:.0f} s", flush=True)
 
 
