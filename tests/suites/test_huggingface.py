@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.attempt import check_case
@@ -178,19 +179,34 @@ def test_batch_size_and_attention_are_the_users_choice():
     assert workload.module.config._attn_implementation == "eager"
 
 
-def test_the_estimate_of_activations_is_near_what_autograd_saves():
-    workload = build("BertForMaskedLM", attention="eager")
-    weights = {p.untyped_storage().data_ptr() for p in workload.module.parameters()}
+def elements_saved_for_backward(model, inputs):
+    weights = {p.untyped_storage() for p in model.parameters()}
     saved = {}
 
     def keep(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor
+        saved[tensor.untyped_storage()] = tensor
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        workload.module.train()(**workload.inputs)
-    elements = sum(tensor.numel() for address, tensor in saved.items() if address not in weights)
+        model(**inputs)
+    return sum(tensor.numel() for storage, tensor in saved.items() if storage not in weights)
+
+
+def test_the_estimate_of_activations_is_near_what_autograd_saves():
+    workload = build("BertForMaskedLM", attention="eager")
+    elements = elements_saved_for_backward(workload.module.train(), workload.inputs)
     assert 0.8 < huggingface.footprint(case("BertForMaskedLM")).activations / elements < 2
+
+
+def test_so_it_is_where_a_long_encoder_feeds_a_short_decoder():
+    whisper = case("openai/whisper-large-v3-turbo", size="full", attention="eager")
+    architecture = huggingface._architecture(whisper)
+    with FakeTensorMode():
+        model = architecture.model_class(architecture.config).eval()
+        tokens = torch.zeros(2, architecture.length, dtype=torch.long)
+        inputs = {"input_features": torch.empty(2, 128, 3000), "decoder_input_ids": tokens}
+        elements = elements_saved_for_backward(model, inputs)
+    assert 1 < huggingface.footprint(whisper).activations / elements < 1.5
 
 
 def test_a_typo_is_told_from_a_model_that_transformers_lacks():
