@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.attempt import check_case
+from pytest_e2e_accuracy.checker.randomness.unused_draws import draw_sites
 from pytest_e2e_accuracy.supervision import Supervision
 from tests.checker.support import Model, check, corrupting, plain
 
@@ -68,6 +69,38 @@ def test_alike_draws_that_inductor_reorders_go_to_their_own_layers():
         assert re.findall(r"bernoulli_.float\(buf\d+, ([\d.]+)", code) == ["0.5", "0.7", "0.9"]
         attempt = train(with_stochastic_depth, "inductor")
     assert (attempt.status, attempt.proof.is_whole) == ("pass", True)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_draws_that_reach_no_result_may_be_left_out(backend):
+    def as_in_resnest(model, x):
+        for keep in (0.9, 0.8, 0.7, 0.6):
+            dropped = x * x.new_empty(len(x), 1, 1).bernoulli_(keep).div_(keep)
+            x = model.linear(dropped if keep in (0.8, 0.6) else x).tanh()
+        return x
+
+    attempt = train(as_in_resnest, backend)
+    assert (attempt.status, attempt.notes) == ("pass", ())
+    assert attempt.proof.is_whole == (backend == "inductor")
+
+
+def test_a_draw_that_is_written_to_another_tensor_is_used():
+    def forward(x):
+        torch.rand_like(x).mul_(2)
+        x.add_(torch.rand_like(x))
+        x[0] = torch.randn(4)
+        x[1].normal_()
+        mask = torch.empty_like(x)
+        mask.bernoulli_(0.5)
+        return x * mask
+
+    def backend(graph, example_inputs):
+        found.extend(site.is_used for site in draw_sites(graph.graph))
+        return graph
+
+    found = []
+    torch.compile(forward, backend=backend, fullgraph=True)(torch.randn(2, 4))
+    assert found == [False, True, True, True, True]
 
 
 def test_a_backward_kernel_that_ignores_its_mask_fails():

@@ -20,6 +20,7 @@ from pytest_e2e_accuracy.checker.hardware.turns import Turns
 from pytest_e2e_accuracy.checker.randomness.dropout_sites import plan_dropout
 from pytest_e2e_accuracy.checker.randomness.inductor_draws import Recipe, read_recipes
 from pytest_e2e_accuracy.checker.randomness.recorder import Recorder
+from pytest_e2e_accuracy.checker.randomness.unused_draws import draw_sites
 from pytest_e2e_accuracy.torch_compat import dynamo, inductor
 
 
@@ -40,6 +41,7 @@ class WatchedBackend:
 
     def __call__(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         sites = plan_dropout(graph, live=self.live_dropout)
+        draws = draw_sites(graph.graph)
         dynamo.label_with_own_frame(graph)
         self.save(f"graph_{next(self._graph_numbers)}.py", graph.print_readable(False))
         sizes_in, described = dynamo.size_reader(graph.graph), Graph.of(graph, example_inputs)
@@ -67,6 +69,7 @@ class WatchedBackend:
             with self.recorder.inside_graph(
                 [replace(site, shape=size_of(site.shape)) for site in sites],
                 [replace(recipe, size=size_of(recipe.size)) for recipe in recipes],
+                [replace(draw, shape=size_of(draw.shape)) for draw in draws],
             ):
                 return _theirs(compiled, *args)
 

@@ -56,7 +56,8 @@ class Player(Watcher):
                 drawn.fill_(True)
                 result[0].copy_(arguments["input"])
             return
-        draw = self._next(drawn)
+        if (draw := self._next(drawn)).is_left_out:
+            return
         recorded = draw.mask if name in MASK_OPERATORS else draw.values
         if recorded is None or {draw.distribution, distribution_of(name)} == {"rand", "randn"}:
             raise ReplayError(f"the compiled run has no match for {name}")

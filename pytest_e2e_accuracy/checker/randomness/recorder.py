@@ -30,6 +30,7 @@ from pytest_e2e_accuracy.checker.randomness.tape import (
     is_vanishing,
     undo_stray_drops,
 )
+from pytest_e2e_accuracy.checker.randomness.unused_draws import DrawSite
 from pytest_e2e_accuracy.torch_compat.draw_order import Origin, graph_order, origin_of_draw
 from pytest_e2e_accuracy.torch_compat.operators import named_arguments, operator_name
 
@@ -43,6 +44,7 @@ class _Stretch:
 
     sites: Sequence[Site] = ()
     recipes: Sequence[Recipe] = ()
+    draw_sites: Sequence[DrawSite] = ()
     seeds: dict[str, tuple[Tensor, torch.device]] = field(default_factory=dict)
     """On the host: the memory of a CUDA graph may hold nothing of ours."""
     draws: list[tuple[Shape, Draw]] = field(default_factory=list)
@@ -68,8 +70,10 @@ class Recorder(Watcher):
         self._spoilt = False
 
     @contextmanager
-    def inside_graph(self, sites: Sequence[Site], recipes: Sequence[Recipe]) -> Iterator[None]:
-        self._stretches.append(_Stretch(sites, recipes))
+    def inside_graph(
+        self, sites: Sequence[Site], recipes: Sequence[Recipe], draw_sites: Sequence[DrawSite]
+    ) -> Iterator[None]:
+        self._stretches.append(_Stretch(sites, recipes, draw_sites))
         self._graphs_running += 1
         try:
             yield
@@ -138,6 +142,9 @@ class Recorder(Watcher):
                     raise MissingMaskError(f"a mask of shape {site.shape} may have another shape")
                 mask = _take_mask(site, pending[site.shape], reading, tape) if site.live else None
                 tape.draws[site.shape].append(Draw(mask))
+            for shape in {site.shape for site in stretch.draw_sites if not site.is_used}:
+                uses = [site.is_used for site in stretch.draw_sites if site.shape == shape]
+                pending[shape] = _with_those_left_out(pending[shape], uses)
             for shape, rest in pending.items():
                 tape.draws[shape].extend(rest)
         return tape
@@ -155,6 +162,14 @@ class Recorder(Watcher):
                 drawn = recipe.regenerate(*seeds).cpu()
                 numbers = Draw(values=drawn, distribution=recipe.distribution)
                 yield recipe.shape, Draw(mask=drawn) if recipe.comparison else numbers
+
+
+def _with_those_left_out(draws: list[Draw], uses: Sequence[bool]) -> list[Draw]:
+    """Only if just the used ones were drawn."""
+    if len(draws) != sum(uses):
+        return draws
+    drawn = iter(draws)
+    return [next(drawn) if is_used else Draw(is_left_out=True) for is_used in uses]
 
 
 def _take_mask(site: Site, draws: list[Draw], reading: Reading, tape: Tape) -> Tensor:

@@ -35,6 +35,8 @@ class Draw:
     mask: Tensor | None = None
     values: Tensor | None = None
     distribution: str = ""
+    is_left_out: bool = False
+    """It reaches no result, so any numbers will do."""
 
 
 @dataclass
