@@ -61,9 +61,8 @@ def test_a_killed_worker_takes_its_case_along_and_frees_its_seat(bench, start_cl
     start_client("worker").kill()
     bench.wait_until_gone(*bench.pids("hangs_with_grandchildren"), *bench.pids("grandchildren"))
     assert bench.run("passes").status is Status.PASS
-    assert list(bench.machine.connection.scratch.root.glob("client-*")) == [
-        bench.machine.connection.folder
-    ]
+    ours = bench.machine.connection  # The seat and the folder are freed by two threads.
+    wait_until(lambda: list(ours.scratch.root.glob("client-*")) == [ours.folder])
 
 
 def test_workers_stop_when_the_owner_closes(bench):
