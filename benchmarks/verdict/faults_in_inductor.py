@@ -34,14 +34,15 @@ def measure(case: Case, sites: int) -> Iterator[Record]:
         yield {"kind": "none", "status": sound.status, "attempt": sound.to_json()}
         if sound.status is not Status.PASS:
             return  # Every fault would seem to be caught.
+        sound_run = run_once(plan)
         # In any order, so that a case that is stopped still gives a fair sample.
         for site in random.Random(case.seed).sample(planter.sites, len(planter.sites)):
             with planter.switched_on(site):
                 # A place alone fails the case, so the slower checks run only without one.
-                places = _of_the_likeliest_check(compiler, run_once(plan), site.kind)
-                attempt = None if places else sweep.judged(plan, compiler.run_and_prove)
-            places = attempt.places if attempt else places
-            is_caught = not attempt or attempt.status is Status.FAIL_ACCURACY
+                places = _of_the_likeliest_check(compiler, sound_run, site.kind)
+                if not (is_caught := bool(places)):
+                    attempt = sweep.judged(plan, compiler.run_and_prove)
+                    places, is_caught = attempt.places, attempt.status is Status.FAIL_ACCURACY
             first = asdict(places[0]) if places else None
             yield {**asdict(site), "caught": is_caught, "place": first}
 

@@ -112,8 +112,12 @@ def _used_nodes(graph: fx.Graph) -> set[fx.Node]:
     return used
 
 
+def target_name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
 def _is_softmax(node: fx.Node) -> bool:
-    name = getattr(node.target, "__name__", node.target)
+    name = target_name(node)
     if name in _VALUE_PRESERVING and node.all_input_nodes:
         return _is_softmax(node.all_input_nodes[0])
     return name == "softmax"

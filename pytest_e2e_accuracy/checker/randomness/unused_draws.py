@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx
 
+from pytest_e2e_accuracy.checker.randomness.dropout_sites import target_name
+
 _DRAWS = re.compile(r"bernoulli_?|uniform_|normal_?|randn?(_like)?|randint(_like)?")
 _IN_PLACE = re.compile(r".*[a-z\d]_|i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)|setitem")
 
@@ -26,7 +28,7 @@ def draw_sites(graph: fx.Graph) -> list[DrawSite]:
 
 
 def _is_a_draw(node: fx.Node) -> bool:
-    return bool(_DRAWS.fullmatch(_name(node))) and isinstance(
+    return bool(_DRAWS.fullmatch(target_name(node))) and isinstance(
         node.meta.get("example_value"), Tensor
     )
 
@@ -34,20 +36,16 @@ def _is_a_draw(node: fx.Node) -> bool:
 def _is_used(draw: fx.Node) -> bool:
     """Writing to a tensor that the draw did not make counts as a use."""
     reached, pending = {draw}, [draw]
-    if _IN_PLACE.fullmatch(_name(draw)):
+    if _IN_PLACE.fullmatch(target_name(draw)):
         target = draw.all_input_nodes[0]
-        if "empty" not in _name(target) or len(target.users) > 1:
+        if "empty" not in target_name(target) or len(target.users) > 1:
             return True
     while pending:
         source = pending.pop()
         for user in source.users:
-            writes_elsewhere = _IN_PLACE.fullmatch(_name(user)) and user.args[:1] != (source,)
+            writes_elsewhere = _IN_PLACE.fullmatch(target_name(user)) and user.args[:1] != (source,)
             if user.op == "output" or "out" in user.kwargs or writes_elsewhere:
                 return True
             pending += [] if user in reached else [user]
             reached.add(user)
     return False
-
-
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
