@@ -28,6 +28,11 @@ def seconds(**setting):
     return median(replay(**setting, seed=seed).seconds for seed in range(3))
 
 
+def test_a_case_that_outlasts_all_others_is_not_held_up():
+    longest = max(SECONDS.values())
+    assert longest < replay(is_whole=True, noise=0).seconds < 1.25 * longest
+
+
 def test_the_replay_takes_as_long_as_the_night_did_on_the_card():
     outcome = replay(is_whole=True, noise=0)
     assert (outcome.seconds, outcome.busy) == pytest.approx((721, 0.71), rel=0.1)
