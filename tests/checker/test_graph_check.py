@@ -76,6 +76,22 @@ def test_half_a_percent_fails_in_its_place_though_no_key_shows_it(direction, tar
     assert place.error > 100 * place.allowed
 
 
+class SmallBesideNoisy(nn.Module):
+    def forward(self, x):
+        return ((x + 64) - 64) + x.tanh() / 64
+
+
+def test_a_fault_that_float32_would_show_fails_in_a_key_that_bfloat16_blurs():
+    def attempt(backend):
+        return check(SmallBesideNoisy(), torch.randn(32, 16), dtype="bfloat16", backend=backend)
+
+    sound = attempt(handing_over())
+    (place,) = attempt(handing_over(scaling(aten.tanh.default, 0))).places
+    assert sound.places == ()
+    assert place.error == pytest.approx(0.005 / 100, rel=0.3)
+    assert place.allowed == pytest.approx(sound.proof.graph_resolution, rel=0.3)
+
+
 class FillsItsTable(nn.Module):
     """As ConViT does in its first call, so that later calls run another graph."""
 

@@ -32,8 +32,8 @@ from pytest_e2e_accuracy.result import Finding, Place, Verdict
 from pytest_e2e_accuracy.torch_compat import operators
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
 
-_SHARE_OF_NOISE = 2.0**-11
-"""Of a key's real rounding error, which tells how much it cancels, and so what is left here."""
+_SHARE_OF_NOISE = 2.0**-16
+"""Of a key's real rounding error, which tells how much it cancels: float32's, from bfloat16's."""
 _KEPT_WHOLE = 2**12
 _CHUNK = 2**22
 Sketches = dict[str, Tensor]
