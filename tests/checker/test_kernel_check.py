@@ -12,10 +12,11 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.verdict import blocks, convolutional, sweep
+from benchmarks.verdict.as_on_a_card import bias_after_the_convolution
 from benchmarks.verdict.inductor_faults import GAINS, Planter
 from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.proof import cancellation
+from pytest_e2e_accuracy.checker.proof import cancellation, small_terms
 from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
 from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
@@ -139,6 +140,43 @@ def test_a_wrong_term_is_found_under_the_rounding_of_its_result(tmp_path):
                 (place,) = compiler.run_and_prove(plan).proof.places
             assert place.error == pytest.approx(GAINS["kernel"] - 1, rel=0.3)
             assert "fail, term error" in (tmp_path / "wrong_kernels.txt").read_text()
+
+
+def operators_caught(model, *inputs):
+    """Of the faults in its lowerings, each with whether it was caught."""
+    case = Case("", "", "bfloat16", "inference", device=DEVICE)
+    plan, planter = sweep.plan_of(case, Workload(model, inputs)), Planter(DEVICE, {"kernel": 9})
+    with planter.planting(), sweep.one_compilation(case) as compiler:
+        assert compiler.run_and_prove(plan).proof.is_whole
+        for site in planter.sites:
+            with planter.switched_on(site):
+                yield site.operator, bool(compiler.run_and_prove(plan).proof.places)
+
+
+def test_a_wrong_term_is_found_in_the_kernel_that_adds_a_convolutions_bias():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(8, 8, 1)
+
+        def forward(self, x):
+            return self.conv(x) + x.sin() / 64
+
+    with bias_after_the_convolution():
+        caught = dict(operators_caught(Residual(), torch.randn(4, 8, 32, 32)))
+    assert caught["aten.sin"]
+
+
+def test_a_wrong_term_is_found_among_few_elements_where_it_explains_each_rounding():
+    class Updates(nn.Module):
+        def forward(self, mean, x):
+            return mean + x.float().sin().to(x.dtype) / 16
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.rand(2, 160, generator=generator) + 1
+    assert dict(operators_caught(Updates(), *inputs))["aten.sin"]
+    with mock.patch.object(small_terms, "_STANDARD_ERRORS_OF_A_FIT", small_terms._STANDARD_ERRORS):
+        assert not dict(operators_caught(Updates(), *inputs))["aten.sin"]
 
 
 def test_a_term_that_rounding_swallows_is_no_fault():

@@ -50,13 +50,15 @@ class KernelCall:
         piece, noting = self.task.piece, NotingTerms(self.draws, self._wide)
         exact = noting.run(piece, self.given)
         exact = {node: value for node, value in exact.items() if value is not None}
+        generated = [bool(step.source) for step in self.task.steps]
+        terms = TermCheck(self.real, exact if any(generated) else {}, self.plan.tolerance)
         # A library rounds inside as it does for eager. A generated kernel rounds what it stores.
-        if self._multiplies or not all(step.source for step in self.task.steps):
-            outcomes = self._first_look(exact, AsWritten(self.draws).run(piece, self.given))
-            return self._second_look(outcomes)
-        terms = TermCheck(self.real, exact, self.plan.tolerance)
-        findings = self._second_look(self._first_look(exact, exact))
-        if all(finding.verdict is Verdict.UNCHECKED for finding in findings.values()):
+        has_library = self._multiplies or not all(generated)
+        eager = AsWritten(self.draws).run(piece, self.given) if has_library else exact
+        outcomes = self._first_look(exact, eager)
+        del eager
+        findings = self._second_look(outcomes)
+        if not has_library and all(f.verdict is Verdict.UNCHECKED for f in findings.values()):
             return findings | cleared_by_their_terms(
                 findings, piece, self.given, self.draws, self._wide
             )

@@ -33,6 +33,8 @@ _LEAST_FAULT = 0.01
 _SHARP_ENOUGH = 1e-4
 """A result with a tighter bound is left at that."""
 _STANDARD_ERRORS = 6.0
+_STANDARD_ERRORS_OF_A_FIT = 4.0
+"""Enough where the wrong factor also tells which elements are rounded the other way."""
 _STEP = 2.0**-5
 _MOST_ELEMENTS = 2**20
 Values = Mapping[fx.Node, Any]
@@ -96,11 +98,10 @@ class TermCheck:
         for term in terms if nodes else ():
             for node, moved in _all_thinned(with_larger(term), nodes).items():
                 share = _finite((moved - self._exact[node]) / _STEP)
-                error, doubt = self._excess(node, real[node], share)
-                allowed = self._tolerance * max(_LEAST_FAULT, _STANDARD_ERRORS * doubt)
+                error, allowed = self._against_chance(node, real[node], share)
                 if error > allowed:
                     sampled = sampled or [_all_thinned(sample, nodes) for sample in samples]
-                    noise = max(self._excess(node, each[node], share)[0] for each in sampled)
+                    noise = max(abs(self._excess(node, each[node], share)[0]) for each in sampled)
                     allowed = max(allowed, self._tolerance * EAGER_FACTOR * noise)
                 if error > allowed:
                     failure = replace(findings[node], verdict=Verdict.FAIL, scope="term")
@@ -109,16 +110,28 @@ class TermCheck:
         # Other terms may be partly like the wrong one, which explains the most of the error.
         return {node: failure for _, node, failure in sorted(failures, key=itemgetter(0))}
 
-    def _excess(self, node: fx.Node, value: Tensor, share: Tensor) -> tuple[float, float]:
-        """By what part of the term the value is off, and the standard error of that.
+    def _against_chance(self, node: fx.Node, value: Tensor, share: Tensor) -> tuple[float, float]:
+        """The error and its bound. Among few elements, most of the scatter is the fault itself."""
+        excess, doubt = self._excess(node, value, share)
+        chance, least = _STANDARD_ERRORS * doubt, _STANDARD_ERRORS_OF_A_FIT * doubt
+        if max(_LEAST_FAULT, least) < abs(excess) / self._tolerance <= chance:
+            _, left = self._excess(node, value, share, fitted=excess)
+            chance = min(chance, max(least, _STANDARD_ERRORS * left))
+        return abs(excess), self._tolerance * max(_LEAST_FAULT, chance)
+
+    def _excess(
+        self, node: fx.Node, value: Tensor, share: Tensor, fitted: float = 0.0
+    ) -> tuple[float, float]:
+        """By what part of the term the value is off, beyond `fitted`, and its standard error.
 
         Both sides are rounded first, since a term below the last bit is rightly lost.
         """
         dtype, exact = self._real[node].dtype, self._exact[node]
+        exact = exact + fitted * share if fitted else exact
         along = _finite(value.to(exact.device, dtype).double() - exact.to(dtype).double()) * share
         sums = [along.sum(), along.norm(), share.square().sum()]
         total, spread, whole = torch.stack(sums).tolist()
-        return (abs(total) / whole, spread / whole) if whole else (0.0, 0.0)
+        return (total / whole, spread / whole) if whole else (0.0, 0.0)
 
 
 def leading_to_integers(piece: Piece) -> set[fx.Node]:
