@@ -49,6 +49,7 @@ class Site:
     direction: str
     operator: str
     module_ids: tuple[int, ...]
+    node: str
 
 
 class Planter:
@@ -109,7 +110,7 @@ class Planter:
             for node in self._random.sample(eligible, min(count, len(eligible))):
                 free.remove(node)
                 direction = "backward" if is_backward else "forward"
-                origin = dynamo.source_operator(node), tuple(dynamo.module_ids(node))
+                origin = dynamo.source_operator(node), tuple(dynamo.module_ids(node)), node.name
                 self.sites.append(site := Site(len(self.sites), kind, direction, *origin))
                 if kind == "graph":
                     self._scale_in_graph(module, node, site)
