@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_e2e_accuracy.errors import InputError
-from pytest_e2e_accuracy.result import Place, Proof
+from pytest_e2e_accuracy.result import Attempt, Place, Proof, Status
 from pytest_e2e_accuracy.selection.expectations import Expectations
 from pytest_e2e_accuracy.selection.rules.from_toml import read_toml_rules
 from pytest_e2e_accuracy.selection.rules.rule import Expect
@@ -153,6 +153,14 @@ def test_shipped_rules_name_listed_models(suite):
     rules = Expectations.load(suite).suite_rules
     models = {name for rule in rules for name in rule.where.get("model", ()) if "*" not in name}
     assert models <= set(known_names(suite))
+
+
+@pytest.mark.parametrize(("device", "is_expected"), [("cuda", True), ("cpu", False)])
+def test_fnet_is_expected_to_fail_under_autocast_only_on_cuda(device, is_expected):
+    fnet = case("GoogleFnet", suite="huggingface", dtype="amp_fp16", device=device)
+    message = "RuntimeError: cuFFT only supports dimensions whose sizes are powers of two when"
+    expectation = Expectations.load(resolve_suite("huggingface")).for_case(fnet, {})
+    assert expectation.expects(Attempt(Status.EAGER_FAIL_TO_RUN, message)) == is_expected
 
 
 def test_the_shipped_flaky_marks_are_for_training_on_an_xpu():
