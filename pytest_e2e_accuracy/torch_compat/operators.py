@@ -144,6 +144,16 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 @contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+@contextmanager
 def without_cudnn() -> Iterator[None]:
     """Its own `flags` would also reset the switches for TF32."""
     was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False

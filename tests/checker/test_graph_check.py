@@ -76,6 +76,22 @@ def test_half_a_percent_fails_in_its_place_though_no_key_shows_it(direction, tar
     assert place.error > 100 * place.allowed
 
 
+def test_under_autocast_no_shadow_of_a_cast_weight_outlasts_its_layer(monkeypatch):
+    keep, alive = Shadows._keep, []
+
+    def counting(shadows, real, memory):
+        keep(shadows, real, memory)
+        kept = shadows._memory.values()
+        alive.append(sum(dtype == torch.bfloat16 and len(each) == 32 * 32 for dtype, each in kept))
+
+    monkeypatch.setattr(Shadows, "_keep", counting)
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(6)))
+    settings = {"dtype": "amp_bf16", "mode": "inference", "backend": handing_over()}
+    assert check(model, torch.randn(4, 32), **settings).proof.graph_resolution
+    assert max(alive) == 1
+    assert torch.is_autocast_cache_enabled()
+
+
 class SmallBesideNoisy(nn.Module):
     def forward(self, x):
         return ((x + 64) - 64) + x.tanh() / 64

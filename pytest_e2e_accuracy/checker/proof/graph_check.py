@@ -103,7 +103,11 @@ class GraphCheck:
         instance = self.plan.instance(step=self.plan.first_step(call))
         shadows = kind(Wide(self.plan.reference_device), _large_weights(instance))
         shadows.on_value = traces.add_of_model if traces else shadows.on_value
-        with operators.without_cudnn(), shadows:  # Its batch norm keeps state of its own dtype.
+        with (
+            operators.without_cudnn(),  # Its batch norm keeps state of its own dtype.
+            operators.without_autocast_cache(),  # It would keep a shadow of every weight.
+            shadows,
+        ):
             observation, _ = replay(self.plan, self.tapes, call, instance)
         kinds = {key: seen.kind for key, seen in observation.items()}
         return kinds, _of_shadows(observation, shadows)
