@@ -55,5 +55,16 @@ def test_a_measurement_decides_over_the_estimate_and_is_scaled_to_the_dtype():
     assert plan(80, measured=measured).needs["eager"] == pytest.approx(11 * GIB, rel=0.05)
 
 
+@pytest.mark.parametrize("stage", ["comparison", "second_look"])
+def test_a_measurement_without_autocast_gains_room_for_the_cast_weights(stage):
+    measured = {"full": {"dtype": "bfloat16", "peaks": {stage: 2**20}}}
+    plain, autocast = (
+        plan(80, measured=measured, dtype=dtype, mode="inference").needs[stage]
+        for dtype in ("bfloat16", "amp_fp16")
+    )
+    assert plain < GIB / 4
+    assert autocast > 2 * PARAMETERS["full"]
+
+
 def test_a_size_that_ran_out_of_memory_is_passed_over():
     assert plan(80, too_large=1).note == "Ran shallow: at size full it ran out of memory."

@@ -162,6 +162,9 @@ def _corrected(
     if measured:
         then = estimate(replace(case, dtype=measured["dtype"]), footprint, device, reference_device)
         peaks = {k: peak * needs[k] / then[k] for k, peak in measured["peaks"].items() if k in then}
+        # In inference these measure next to nothing, which no factor makes into autocast's casts.
+        for stage in peaks.keys() & {"comparison", "second_look"}:
+            peaks[stage] = max(peaks[stage], measured["peaks"][stage] + needs[stage] - then[stage])
         if "reference" in peaks:  # It may have run end to end only.
             peaks.setdefault("graphs", needs["graphs"] * peaks["reference"] / needs["reference"])
         needs |= _with_margin(peaks)
