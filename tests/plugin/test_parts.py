@@ -33,9 +33,9 @@ class Node:
         self.got.append(self.ids[first])
 
 
-def schedule(finished=()):
+def schedule(finished=(), host_memory=100):
     scheduler = OneAtATime(
-        None, 2, Order(2), lambda id_: Demand(SECONDS[id_]), finished.__contains__
+        None, 2, Order(2, host_memory), lambda id_: Demand(SECONDS[id_], 10), finished.__contains__
     )
     nodes = Node(list(SECONDS)), Node(list(reversed(SECONDS)))
     for node in nodes:
@@ -61,6 +61,18 @@ def test_no_case_waits_behind_a_busy_worker():
     assert not scheduler.tests_finished
     complete(scheduler, busy)
     assert scheduler.tests_finished
+
+
+def test_at_the_start_no_case_too_many_races_the_longest_for_the_hosts_memory():
+    scheduler, first, second = schedule(host_memory=15)
+    assert (first.got, second.got) == (["longest"], [])
+    complete(scheduler, first)
+    assert (first.got, second.got) == (["longest", "long"], ["middle"])
+
+
+def test_a_case_larger_than_the_host_still_starts():
+    _, first, second = schedule(host_memory=5)
+    assert (first.got, second.got) == (["longest"], [])
 
 
 def test_a_dead_worker_takes_only_an_unfinished_case_with_it():

@@ -67,8 +67,7 @@ class Order:
         So the second waits, while there is other work and time enough to start it later.
         """
         pending, running = list(pending), list(running)
-        room = self.host_memory * HOST_SHARE - sum(demand.host_bytes for demand in running)
-        fitting = [n for n, demand in enumerate(pending) if demand.host_bytes <= room] or [0]
+        fitting = self._fitting(pending, running) or [0]
         seconds_left = sum(demand.seconds for demand in pending) / self.workers
         compiling = {demand.kernels for demand in running if demand.kernels}
 
@@ -77,6 +76,14 @@ class Order:
             return demand.kernels in compiling and has_time and not self._crowds(demand)
 
         return next((n for n in fitting if not can_wait(pending[n])), fitting[0])
+
+    def is_full(self, pending: Sequence[Demand], running: Sequence[Demand]) -> bool:
+        """Whether any case more would have to wait for the host's memory."""
+        return bool(running) and not self._fitting(pending, running)
+
+    def _fitting(self, pending: Sequence[Demand], running: Sequence[Demand]) -> list[int]:
+        room = self.host_memory * HOST_SHARE - sum(demand.host_bytes for demand in running)
+        return [n for n, demand in enumerate(pending) if demand.host_bytes <= room]
 
     def _crowds(self, demand: Demand) -> bool:
         return self.rank(demand)[0] < self.rank(Demand(0))[0]

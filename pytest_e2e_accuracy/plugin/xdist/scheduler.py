@@ -69,15 +69,17 @@ class OneAtATime:
         self._collections += 1
 
     def schedule(self) -> None:
-        self._scheduling = True
+        is_first_round, self._scheduling = not self._scheduling, True
         for node in self._indices:
-            self._feed(node)
+            # All start at once, so a case too many could take the memory of the longest one.
+            if not (is_first_round and self._order.is_full(*self._demands())):
+                self._feed(node)
 
     def mark_test_complete(self, node: Node, item_index: int, duration: float = 0) -> None:
         # The second copy is reported too, after the next case was sent.
         if node in self._running and self._indices[node][self._running[node]] == item_index:
             del self._running[node]
-            self._feed(node)
+            self.schedule()
 
     def mark_test_pending(self, item: str) -> None:
         self._pending.insert(0, item)
@@ -89,13 +91,15 @@ class OneAtATime:
         running = self._running.pop(node, None)
         return running if running and not self._has_result(running) else None
 
+    def _demands(self) -> tuple[list[Demand], list[Demand]]:
+        """Of the pending cases, and of those that run."""
+        return [*map(self._demand, self._pending)], [*map(self._demand, self._running.values())]
+
     def _feed(self, node: Node) -> None:
         if node in self._running or node.shutting_down:
             return
         if self._pending and self._indices[node]:
-            position = self._order.choose(
-                map(self._demand, self._pending), map(self._demand, self._running.values())
-            )
+            position = self._order.choose(*self._demands())
             index = self._indices[node][self._pending[position]]
             with suppress(OSError):  # The worker is dead, and xdist is about to replace it.
                 node.send_runtest_some([index, index])
