@@ -115,6 +115,17 @@ def test_another_program_takes_room_only_while_readings_show_it():
     assert ask(admission, first, 20, reading=(79, 80)) == [second, first]
 
 
+def test_a_case_that_another_program_keeps_out_waits_while_newcomers_work():
+    admission = Admission(16, 100 * GIB)
+    large, other = admitted(admission, 2, {0: 80})
+    assert ask(admission, large, 50, reading=(39, 80)) == []
+    (newcomer,) = admitted(admission, 1, {0: 80})
+    admission.leave(other)
+    assert ask(admission, newcomer, 5, reading=(39, 80)) == [newcomer]
+    assert release(admission, newcomer, 79, 80) == [large]
+    assert not large.grant.is_last
+
+
 @pytest.mark.parametrize(
     ("expected", "running", "cores"),
     [(None, 1, [1]), (100, 2, [1, 1]), (1, 1, [16]), (3, 3, [5, 5, 5]), (1, 2, [8, 8])],

@@ -12,11 +12,11 @@ import torch
 from pytest_e2e_accuracy.checker.hardware.allocator import Allocator
 from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory
 from pytest_e2e_accuracy.result import Stage
-from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE, Grant, Supervision
+from pytest_e2e_accuracy.supervision import CONTEXT, GIB, USABLE_SHARE, Grant, Supervision
 
 T = TypeVar("T")
 OFF_CARD = "off_card"
-_MOST_TRIES = 12
+_MOST_TRIES = 13
 """Doubling so often gets from the smallest grant to the largest card."""
 
 
@@ -120,7 +120,9 @@ class Turns:
         if grant is None or grant.is_last:
             return False
         if size := self._stage.granted:
-            self._too_little[name], self.needs[name] = size, 2 * size
+            # Most miss by little, and twice a large turn would empty the card.
+            more = size if name in self._too_little else min(size, max(size // 4, 2 * GIB))
+            self._too_little[name], self.needs[name] = size, size + more
         return True
 
     def _end_stage(self, allocator: Allocator) -> None:

@@ -8,7 +8,7 @@ from pytest_e2e_accuracy.isolation.scheduling.queue import Queue
 from pytest_e2e_accuracy.isolation.scheduling.ticket import Ticket
 from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE, Grant, Holding
 
-PATIENCE = 100
+PATIENCE = 800
 """Emptying a card for a large turn idles many cores, and room often comes about by itself."""
 _LEAST_SHARE_FOR_TURNS = 0.3
 _NEXT_TO_NOTHING = 128 * 2**20
@@ -39,6 +39,8 @@ class Card:
     def has_room_for(self, tickets: Sequence[Ticket]) -> bool:
         stuck = sum(ticket.stuck for ticket in tickets)
         needs = [ticket.card_bytes + stuck - ticket.stuck for ticket in tickets]
+        # A case that only another program keeps out waits for it to go, while the others work.
+        needs = [0 if self.capacity - self._context < need < self._most else need for need in needs]
         return has_room(self.capacity, needs, self._context)
 
     def ask(self, ticket: Ticket, wanted: int, least: int, holding: Holding) -> None:
