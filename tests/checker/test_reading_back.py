@@ -1,6 +1,7 @@
 """Sound kernels whose rounding does not average out. The CPU is made to lower as a card does."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,11 +14,13 @@ from benchmarks.verdict.as_on_a_card import bias_after_the_convolution, lowering
 from benchmarks.verdict.inductor_faults import Planter
 from pytest_e2e_accuracy import Workload
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
 from pytest_e2e_accuracy.checker.proof.draws import Draws
 from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph
 from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
 from pytest_e2e_accuracy.checker.proof.reading_back import ReadingBack
 from pytest_e2e_accuracy.checker.proof.wide import Wide
+from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
 from pytest_e2e_accuracy.torch_compat.inductor_ir import Content
 
 CPU = torch.device("cpu")
@@ -58,6 +61,29 @@ def test_a_norm_behind_a_norm_passes():
     ):
         assert prove().is_whole
         assert directions_failing_by_noise_alone(prove) == {"forward", "backward"}
+
+
+def test_a_gradient_that_sums_alike_values_passes_by_rounding_on_a_grid():
+    case = Case("", "activation_first", "bfloat16", "training", device="cpu", seed=35000)
+    plan = sweep.plan_of(replace(case, builder=blocks.__name__))
+    with lowering_as_on_a_card(), sweep.one_compilation(case) as compiler:
+        assert sweep.judged(plan, compiler.run_and_prove).status == "pass"
+
+
+def test_only_on_a_grid_do_the_errors_of_alike_values_add_up_as_real_ones_do():
+    x = torch.tensor([3.0, 5, 7], dtype=torch.bfloat16).repeat(10_000)
+    factor = torch.tensor(1.3671875, dtype=torch.bfloat16)
+    exact = (x.double() * factor.double()).sum()
+
+    def worst_sample(on_a_grid):
+        products = []
+        for seed in range(6):
+            with random_rounding(PRECISIONS["bfloat16"], seed, on_a_grid=on_a_grid):
+                products.append(x * factor)
+        return max(abs(each.double().sum() - exact) for each in products)
+
+    real = abs((x * factor).double().sum() - exact)
+    assert 3 * worst_sample(on_a_grid=False) < real < worst_sample(on_a_grid=True)
 
 
 class Pooled(nn.Module):

@@ -57,9 +57,11 @@ class _ReducedRuns(ReferenceRuns):
     def eager(self) -> Observation:
         return self._reduced(lambda rank: rank.eager())
 
-    def rounded(self, sample: int, reorders_sums: bool = False) -> Observation:
+    def rounded(
+        self, sample: int, reorders_sums: bool = False, on_a_grid: bool = False
+    ) -> Observation:
         samples = iter(range(sample * len(self.ranks), (sample + 1) * len(self.ranks)))
-        return self._reduced(lambda rank: rank.rounded(next(samples), reorders_sums))
+        return self._reduced(lambda rank: rank.rounded(next(samples), reorders_sums, on_a_grid))
 
     def _reduced(self, run: Callable[[ReferenceRuns], Observation]) -> Observation:
         keys = {f"{name}.grad" for name, _ in self.plan.module.named_parameters()}

@@ -39,8 +39,10 @@ _MAY_CANCEL = re.compile(r"sum|mean|_norm")
 
 
 @contextmanager
-def random_rounding(precision: Precision, seed: int, reorders_sums: bool = False) -> Iterator[None]:
-    noise = _RandomRounding(precision, seed, reorders_sums)
+def random_rounding(
+    precision: Precision, seed: int, reorders_sums: bool = False, on_a_grid: bool = False
+) -> Iterator[None]:
+    noise = (_OnAGrid if on_a_grid else _RandomRounding)(precision, seed, reorders_sums)
     # A fused attention kernel rounds inside, where no noise could be added.
     # The device's own TF32 would count a second time, on top of ours.
     with unfused_attention(), float32_products(tf32=False), noise:
@@ -149,6 +151,9 @@ class _RandomRounding(OperatorMode):
         generator, reach = self._generator(like.device), _reach(narrow)
         return torch.empty_like(like).uniform_(-reach, reach, generator=generator)
 
+    def _error(self, value: Tensor, narrow: torch.dtype) -> Tensor:
+        return self._noise(value, narrow).mul_(value)
+
     def _is_rounded(self, value: object) -> bool:
         return (
             isinstance(value, Tensor)
@@ -184,7 +189,7 @@ class _RandomRounding(OperatorMode):
         if any(s == 0 and n > 1 for s, n in zip(output.stride(), output.shape, strict=True)):
             return  # Expanded, so not writable.
         value = output.to(self._wide) if exact is None else exact
-        noise = self._noise(value, output.dtype).mul_(value)
+        noise = self._error(value, output.dtype)
         if output.dtype == torch.float32:
             # Here running sums are no wider than results, so their error is rounding too.
             generator = self._generator(value.device)
@@ -194,6 +199,18 @@ class _RandomRounding(OperatorMode):
         nearest = value.to(output.dtype)
         keep = ~noisy.isfinite() if exact is None else ~noisy.isfinite() | (nearest == value)
         output.copy_(torch.where(keep, nearest, noisy))
+
+
+class _OnAGrid(_RandomRounding):
+    """Really rounds, on a grid of a random scale, so that alike values get alike errors.
+
+    Those do not average out in a sum. Values bunch where a norm's backward gets a cotangent, which
+    has only a few values.
+    """
+
+    def _error(self, value: Tensor, narrow: torch.dtype) -> Tensor:
+        scale = value.new_empty(()).uniform_(0.5, 1, generator=self._generator(value.device))
+        return (value * scale).to(narrow).to(value.dtype).div_(scale).sub_(value)
 
 
 def _reach(dtype: torch.dtype) -> float:

@@ -31,6 +31,7 @@ _NEAR_MISS = 2.5
 _SAMPLES_FOR_UNCHECKED = 4
 _SAMPLES_IN_EAGERS_ORDER = 4
 """Of adding. A key that these clear keeps its finer resolution."""
+_SAMPLES_ON_A_GRID = 6
 _SOUND_AT_AN_EDGE = 0.1
 _FEW = 10
 _MOST_NOISY = 0.2
@@ -234,17 +235,26 @@ def _second_look(
         return erratic
     pending = dict(suspects)
     for sample in range(SAMPLES_FOR_A_NEAR_MISS):
-        observation = runs.rounded(
-            sample, reorders_sums=is_proved and sample >= _SAMPLES_IN_EAGERS_ORDER
-        )
-        for key, suspect in pending.items():
-            suspect.add_sample(runs.value(observation, key) if observation else None)
-        del observation
-        pending = {key: s for key, s in pending.items() if not _is_final(s.finding(), sample + 1)}
+        reorders_sums = is_proved and sample >= _SAMPLES_IN_EAGERS_ORDER
+        pending = _still_pending(pending, runs, sample, reorders_sums=reorders_sums)
         worst = max((suspect.finding().ratio for suspect in pending.values()), default=0)
         if not pending or (sample + 1 >= SAMPLES and worst > _NEAR_MISS):
             break
+    # Only for a near miss, since these can be wide enough to hide a needless cast.
+    if is_proved and runs.plan.precision.compute.itemsize == 2 and worst <= _NEAR_MISS:
+        for sample in range(SAMPLES, SAMPLES + _SAMPLES_ON_A_GRID):
+            pending = pending and _still_pending(pending, runs, sample, on_a_grid=True)
     return [key for key, value in again.items() if suspects[key].eager_differs(value)]
+
+
+def _still_pending(
+    pending: Mapping[str, Suspect], runs: ReferenceRuns, sample: int, **how: bool
+) -> dict[str, Suspect]:
+    """After one more sample."""
+    observation = runs.rounded(sample, **how)
+    for key, suspect in pending.items():
+        suspect.add_sample(runs.value(observation, key) if observation else None)
+    return {key: s for key, s in pending.items() if not _is_final(s.finding(), sample + 1)}
 
 
 def _changed_in_eager(
