@@ -22,6 +22,7 @@ from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
 from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
 from pytest_e2e_accuracy.checker.proof.wide import Wide
+from pytest_e2e_accuracy.checker.reference import rounding
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
 from pytest_e2e_accuracy.checker.verdict.criterion import SWAMPED
 from pytest_e2e_accuracy.checker.verdict.judge import Judgement
@@ -66,12 +67,14 @@ def swapped_outputs():
         yield
 
 
-def test_a_fault_in_the_wiring_stays_red():
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_fault_in_the_wiring_stays_red_and_gets_no_samples_on_a_grid(dtype):
     def two_products(x, y):
         return x @ y, y @ x
 
-    with swapped_outputs():
-        result = check(two_products, tuple(torch.randn(2, 8, 8)), mode="inference")
+    with swapped_outputs(), mock.patch.object(rounding, "_OnAGrid") as on_a_grid:
+        result = check(two_products, tuple(torch.randn(2, 8, 8)), dtype=dtype, mode="inference")
+    assert not on_a_grid.called
     assert result.attempt.proof.is_whole
     assert sorted(result.failing_keys) == ["output.0", "output.1"]
 
