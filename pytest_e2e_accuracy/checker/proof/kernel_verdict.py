@@ -50,15 +50,11 @@ class KernelCall:
         piece, noting = self.task.piece, NotingTerms(self.draws, self._wide)
         exact = noting.run(piece, self.given)
         exact = {node: value for node, value in exact.items() if value is not None}
-        generated = [bool(step.source) for step in self.task.steps]
-        terms = TermCheck(self.real, exact if any(generated) else {}, self.plan.tolerance)
-        # A library rounds inside as it does for eager. A generated kernel rounds what it stores.
-        has_library = self._multiplies or not all(generated)
-        eager = AsWritten(self.draws).run(piece, self.given) if has_library else exact
-        outcomes = self._first_look(exact, eager)
-        del eager
-        findings = self._second_look(outcomes)
-        if not has_library and all(f.verdict is Verdict.UNCHECKED for f in findings.values()):
+        if not self._has_generated_code:
+            return self._second_look(self._first_look(exact))
+        terms = TermCheck(self.real, exact, self.plan.tolerance)
+        findings = self._second_look(self._first_look(exact))
+        if not self._has_library and all(f.verdict is Verdict.UNCHECKED for f in findings.values()):
             return findings | cleared_by_their_terms(
                 findings, piece, self.given, self.draws, self._wide
             )
@@ -73,13 +69,24 @@ class KernelCall:
     def _multiplies(self) -> bool:
         return any(_PRODUCTS.search(name_of(node)) for node in self.task.piece.computed)
 
-    def _first_look(self, exact: dict[fx.Node, Tensor], eager: Values) -> Outcomes:
+    @property
+    def _has_generated_code(self) -> bool:
+        return any(step.source for step in self.task.steps)
+
+    @property
+    def _has_library(self) -> bool:
+        return self._multiplies or not all(step.source for step in self.task.steps)
+
+    def _first_look(self, exact: dict[fx.Node, Tensor]) -> Outcomes:
         """Empties `exact`, so that only the suspects keep their memory."""
+        # A library rounds inside as it does for eager. A generated kernel rounds what it stores.
+        piece = self.task.piece
+        eager = AsWritten(self.draws).run(piece, self.given) if self._has_library else exact
         outcomes, tf32 = {}, self.plan.precision.tf32 and self._multiplies
         for node in list(exact):
             dtype = self.real[node].dtype
             value, theirs = _comparable(self.real[node]), _comparable(eager[node].to(dtype))
-            unit = _unit(self.task.piece.rounded_to(node), tf32)
+            unit = _unit(piece.rounded_to(node), tf32)
             criterion = Criterion(unit, self.plan.tolerance)
             reference = _comparable(_with_overflowed_masks(exact.pop(node), dtype))
             outcomes[node] = compare(node.name, "", value, theirs, reference, criterion)
@@ -109,8 +116,8 @@ class KernelCall:
             yield noisy.run(self.task.piece, self.given | unrounded)
 
     def _read_back(self) -> Iterator[dict[fx.Node, Any]]:
-        piece, is_generated = self.task.recomputing, any(step.source for step in self.task.steps)
-        if is_generated and any(dtype_of(n) in HALVES for n in piece.computed):
+        piece = self.task.recomputing
+        if self._has_generated_code and any(dtype_of(n) in HALVES for n in piece.computed):
             for seed in range(SAMPLES):
                 yield ReadingBack(self.draws, self._wide, seed).run(piece, self.given)
 
