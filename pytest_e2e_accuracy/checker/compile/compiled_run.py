@@ -14,6 +14,7 @@ from pytest_e2e_accuracy.checker.compile.compilation import Tally
 from pytest_e2e_accuracy.checker.model.instance import Observation
 from pytest_e2e_accuracy.checker.model.quantised import is_quantised
 from pytest_e2e_accuracy.checker.plan import Plan
+from pytest_e2e_accuracy.checker.randomness.dropout_sites import target_name
 from pytest_e2e_accuracy.checker.randomness.tape import Tape
 from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof
 from pytest_e2e_accuracy.torch_compat import dynamo
@@ -33,9 +34,8 @@ class Graph:
 
     @classmethod
     def of(cls, graph: fx.GraphModule, example_inputs: list[Any]) -> Graph:
-        targets = (node.target for node in graph.graph.nodes if node.op.startswith("call"))
         return cls(
-            Counter(getattr(target, "__name__", str(target)) for target in targets),
+            Counter(target_name(node) for node in graph.graph.nodes if node.op.startswith("call")),
             [
                 (tuple(value.shape), value.stride())
                 for value in example_inputs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -60,13 +60,12 @@ class Order:
         company = max(n for n in counts if has_room(self._capacity, [demand.card_bytes] * n))
         return company, -demand.seconds
 
-    def choose(self, pending: Iterable[Demand], running: Iterable[Demand]) -> int:
+    def choose(self, pending: Sequence[Demand], running: Sequence[Demand]) -> int:
         """The position of the first pending case that the host has memory for, or else 0.
 
         Side by side, two cases of a family would each compile the kernels that they could share.
         So the second waits, while there is other work and time enough to start it later.
         """
-        pending, running = list(pending), list(running)
         fitting = self._fitting(pending, running) or [0]
         seconds_left = sum(demand.seconds for demand in pending) / self.workers
         compiling = {demand.kernels for demand in running if demand.kernels}
