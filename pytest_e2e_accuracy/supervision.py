@@ -11,6 +11,8 @@ CONTEXT = int(0.7 * GIB)
 """The most that a process holds on its card outside torch's allocator."""
 USABLE_SHARE = 0.96
 """Of a card. The rest is for what a compiler allocates while it tunes, which nobody reserves."""
+MARGIN_TO_FIT = 1.02
+"""On bytes that were counted or measured, where they decide whether a model is made smaller."""
 
 
 class Holding(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from pytest_e2e_accuracy.case import Case
-from pytest_e2e_accuracy.checker.hardware.sizing import estimate
+from pytest_e2e_accuracy.checker.hardware.estimates import estimate
 from pytest_e2e_accuracy.isolation.scheduling.peaks import need_of
 from pytest_e2e_accuracy.reports.json_file import read_run
 from pytest_e2e_accuracy.result import Stage

@@ -1,10 +1,14 @@
 from dataclasses import replace
+from statistics import mean, median
 
 import pytest
 import torch
 
+from benchmarks.night import recording
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.checker.hardware.estimates import estimate
 from pytest_e2e_accuracy.checker.hardware.sizing import DoesNotFitError, size_case
+from pytest_e2e_accuracy.isolation.scheduling.peaks import least_card
 from pytest_e2e_accuracy.suites.workload import Footprint
 from pytest_e2e_accuracy.supervision import GIB, Supervision
 
@@ -64,6 +68,30 @@ def test_a_measurement_without_autocast_gains_room_for_the_cast_weights(stage):
     )
     assert plain < GIB / 4
     assert autocast > 2 * PARAMETERS["full"]
+
+
+def test_a_model_that_is_mostly_weights_is_not_made_smaller_for_a_margin():
+    gpt_j = Footprint(6_050_882_784, 774_602_752, largest_weight=206_438_400)
+    case = Case("suite", "model", "bfloat16", "training", size="auto")
+    h100 = Supervision(card_memory=int(79.2 * GIB), host_memory=128 * GIB)
+    assert size_case(case, lambda case: gpt_j, CARD, CARD, h100).note == ""
+
+
+@pytest.mark.parametrize(("peak_gib", "size"), [(14, "full"), (14.6, "shallow")])
+def test_a_model_that_was_measured_to_fit_is_not_made_smaller(peak_gib, size):
+    measured = {"full": {"dtype": "bfloat16", "peaks": {"card": int(peak_gib * GIB)}}}
+    assert plan(16, measured=measured, dtype="bfloat16").size == size
+
+
+def test_the_estimate_is_just_above_what_large_cases_took_on_a_card():
+    ran = [record for runs in recording.read().values() for record in runs if not record.is_scaled]
+    shares = [
+        least_card(record.stages) / estimate(record.case, record.footprint, CARD, CARD)["card"]
+        for record in ran
+        if least_card(record.stages) > 4 * GIB
+    ]
+    assert median(shares) > 0.85
+    assert mean(share <= 1 for share in shares) > 0.95
 
 
 def test_a_size_that_ran_out_of_memory_is_passed_over():

@@ -13,6 +13,7 @@ import torch
 from pytest_e2e_accuracy import device_kinds
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.hardware import devices, environment, sizing, toolchain
+from pytest_e2e_accuracy.checker.hardware.estimates import estimate
 from pytest_e2e_accuracy.checker.reference import rounding
 from pytest_e2e_accuracy.device_kinds import DeviceKind, Tool
 from pytest_e2e_accuracy.errors import InputError
@@ -139,7 +140,7 @@ def test_an_integrated_gpus_memory_is_counted_once(monkeypatch, is_integrated):
         return Footprint(6 * 10**8 if case.size == "full" else 10**7, 10**7)
 
     case = Case("", "", mode="training", size="auto")
-    needs = sizing.estimate(case, footprint(replace(case, size="full")), XPU, XPU)
+    needs = estimate(case, footprint(replace(case, size="full")), XPU, XPU)
     room_for_either = needs["card"] + needs["host"] - 1
     limits = Supervision(card_memory=room_for_either, host_memory=room_for_either)
     limits.card_is_integrated = devices.is_integrated(XPU)

@@ -1,4 +1,4 @@
-"""Estimates a case's memory, and chooses the size and reference device that fit."""
+"""Chooses the size and the reference device that fit, by estimates and by measurements."""
 
 from __future__ import annotations
 
@@ -10,15 +10,12 @@ import torch
 
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.hardware.devices import CPU
-from pytest_e2e_accuracy.checker.model.instance import THINNING
-from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
+from pytest_e2e_accuracy.checker.hardware.estimates import WORKSPACE, estimate
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.suites.workload import Footprint
-from pytest_e2e_accuracy.supervision import CONTEXT, GIB, USABLE_SHARE, Supervision
+from pytest_e2e_accuracy.supervision import CONTEXT, GIB, MARGIN_TO_FIT, USABLE_SHARE, Supervision
 from pytest_e2e_accuracy.variants import processes, rows
 
-_WORKSPACE = GIB // 4
-_FRAGMENTATION = 1.15
 _MARGIN_ON_A_MEASUREMENT = 1.08
 _UNKNOWN_MODEL = Footprint(parameters=10**8, activations=10**8)
 """A first guess. Once the model is built and has run, it is known."""
@@ -83,55 +80,6 @@ def size_case(
     raise DoesNotFitError(shortfall)
 
 
-def estimate(
-    case: Case, footprint: Footprint, device: torch.device, reference_device: torch.device
-) -> dict[str, int]:
-    precision = PRECISIONS[case.dtype]
-    parameters, activations = footprint.parameters, footprint.activations
-    largest = footprint.largest_weight
-    weights = parameters * precision.storage.itemsize
-    gradients = weights * case.training
-    casts = parameters * 2 if precision.autocast else 0
-    # Under autocast, some activations stay in float32.
-    saved = activations * (precision.compute.itemsize + precision.storage.itemsize) // 2
-    # Backward frees the activations as it makes the gradients. A tied weight gets two, and a sum.
-    step = casts + max(saved, gradients + saved // 3)
-    step += 2 * largest * precision.storage.itemsize * case.training
-    wide_step = 8 * max(activations, parameters * case.training + activations // 3)
-    wide_step += 8 * largest * (2 if case.training else 1)
-    results = gradients + saved // 8
-    wide_results = 8 * (parameters * case.training + activations // 8)
-    # The weights, and each call's results.
-    kept_on_host = weights + results + 2 * (gradients // THINNING + saved // 8)
-    on_card = {
-        "build": 4 * (parameters + 2 * largest),
-        "eager": weights + step,
-        # Earlier outputs are held, and the third call finds the second's gradients.
-        "compiled": weights + step + gradients + saved // 4,
-        "replay": weights + step,
-        "reference": weights + wide_step,
-        "comparison": step,
-        # Each operator is redone in a wider dtype, with several temporaries.
-        "second_look": step * 3 // 2 + 16 * largest,
-    }
-    needs = {stage: int(size * _FRAGMENTATION) + _WORKSPACE for stage, size in on_card.items()}
-    # No model is made smaller for these. A kernel's piece holds a few tensors in float64, and the
-    # graphs have a float64 run beside the narrow one.
-    piece = min(wide_step, 8 * (4 * largest + activations // 8))
-    wide = {"kernels": piece, "graphs": wide_step}
-    share = _FRAGMENTATION * (reference_device != CPU)
-    proof = {stage: needs["eager"] + int(size * share) for stage, size in wide.items()}
-    if device == CPU:
-        run = (results if case.end_to_end_only else step) + wide_step
-        return {**needs, **proof, "host": kept_on_host + max(4 * parameters, weights + run)}
-    if reference_device == CPU:  # The weights leave the card meanwhile.
-        del needs["reference"], needs["comparison"]
-        needs["second_look"] += weights
-        return {**needs, **proof, "card": max(needs.values()), "host": kept_on_host + wide_step}
-    both_runs = int((weights + wide_results + step) * _FRAGMENTATION) + _WORKSPACE
-    return {**needs, **proof, "card": max(both_runs, *needs.values()), "host": kept_on_host}
-
-
 def needs_after_eager(plan: Plan, case: Case, peak: int) -> dict[str, int]:
     """Whatever the weights and gradients do not explain of the run's peak is activations."""
     sizes = [parameter.numel() for parameter in plan.module.parameters()]
@@ -172,7 +120,11 @@ def _corrected(
 
 
 def _with_margin(peaks: Mapping[str, float]) -> dict[str, int]:
-    return {k: int(peak * _MARGIN_ON_A_MEASUREMENT) + _WORKSPACE // 2 for k, peak in peaks.items()}
+    return {
+        name: int(peak * (MARGIN_TO_FIT if name == "card" else _MARGIN_ON_A_MEASUREMENT))
+        + WORKSPACE // 2
+        for name, peak in peaks.items()
+    }
 
 
 def _shortfall(size: str, needs: Mapping[str, int], supervision: Supervision) -> str | None:

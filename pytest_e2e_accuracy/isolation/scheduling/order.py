@@ -10,9 +10,9 @@ from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.scheduling.admission import HOST_SHARE
 from pytest_e2e_accuracy.isolation.scheduling.card import has_room
 from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks, interpreter_bytes
-from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE
+from pytest_e2e_accuracy.supervision import CONTEXT, MARGIN_TO_FIT, USABLE_SHARE
 
-_MARGIN = 1.1
+_MARGIN_ON_HOST = 1.1
 _MARGIN_ON_TIME = 1.5
 
 
@@ -42,9 +42,9 @@ class Order:
         automatic = ("full", "shallow")[case.starts_shallow :] if self.cards else ("tiny",)
         for size in automatic if case.size == "auto" else (case.size,):
             found = measured.get(size, {}).get("peaks", {})
-            card = int(found.get("card", 0) * _MARGIN)
+            card = int(found.get("card", 0) * MARGIN_TO_FIT)
             if found and (not self.cards or card + CONTEXT <= self._capacity):
-                host = found.get("host", 0) * _MARGIN + interpreter_bytes(bool(self.cards))
+                host = found.get("host", 0) * _MARGIN_ON_HOST + interpreter_bytes(bool(self.cards))
                 return Demand(seconds, int(host), card, kernels)
         return Demand(seconds, kernels=kernels)
 
