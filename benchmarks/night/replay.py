@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -62,6 +63,12 @@ class Setting:
         return int(self.card_gib * GIB * 0.99)  # The driver keeps the rest.
 
 
+class Span(NamedTuple):
+    start: float
+    end: float
+    waited: float
+
+
 @dataclass
 class Outcome:
     seconds: float = 0.0
@@ -69,6 +76,7 @@ class Outcome:
     """The share of the cores' time in which a case was at work."""
     sizes: dict[str, str] = field(default_factory=dict)
     """By id, of each case that has a verdict."""
+    spans: dict[str, Span] = field(default_factory=dict)
     events: Counter[str] = field(default_factory=Counter)
     idle: dict[str, float] = field(default_factory=dict)
 
@@ -101,7 +109,9 @@ class Replay:
             cases = {id_: replace(case, builder="") for id_, case in cases.items()}
 
         def work(worker: Worker, index: int, task: Task) -> None:
-            self._run_case(cases[ids[index]], task)
+            start = self.clock.now
+            waited = self._run_case(cases[ids[index]], task)
+            self.outcome.spans[ids[index]] = Span(start, self.clock.now, waited)
             scheduler.mark_test_complete(worker, index)
 
         scheduler = OneAtATime(
@@ -137,7 +147,8 @@ class Replay:
         neighbours = (p for ticket, p in self.processes.items() if ticket.card == card)
         return sum(p.in_use for p in neighbours) + self.setting.other_program(self.clock.now)
 
-    def _run_case(self, case: Case, task: Task) -> None:
+    def _run_case(self, case: Case, task: Task) -> float:
+        """Returns the seconds that its last try waited."""
         alone: Alone = ""
         too_large = 0
         while True:
@@ -148,10 +159,10 @@ class Replay:
             process.sizes_too_large = too_large
             try:
                 self.outcome.sizes[case.id] = process.check(case)
-                return
+                return process.waited
             except sizing.DoesNotFitError:
                 self.outcome.events["do not fit"] += 1
-                return
+                return process.waited
             except torch.OutOfMemoryError:
                 self.outcome.events["compiled again"] += 1
                 is_alone = alone or not ticket.shared_card
@@ -169,6 +180,7 @@ class _Process(Supervision):
     ticket: Ticket
     task: Task
     is_queuing: bool = True
+    waited: float = 0.0
     _context: int = 0
     _taken: int = 0
     _kept: int = 0
@@ -176,8 +188,7 @@ class _Process(Supervision):
 
     def check(self, case: Case) -> str:
         replay, setting = self.replay, self.replay.setting
-        replay.change(partial(replay.admission.enter, self.ticket))
-        self.task.wait()
+        self._wait(partial(replay.admission.enter, self.ticket))
         self.card_memory, self.host_memory = setting.card_bytes, int(setting.host_gib * GIB)
         self.may_park, self.measured = True, replay.peaks.of(case)
         records = replay.night[case.id]
@@ -242,8 +253,10 @@ class _Process(Supervision):
         self._kept, self._taken = kept, 0
 
     def _wait(self, change: Callable[[], None]) -> None:
+        since = self.replay.clock.now
         self.replay.change(change)
         self.task.wait()
+        self.waited += self.replay.clock.now - since
 
     def reserve(self, wanted: int, least: int, holding: Holding) -> Grant | None:
         self._wait(partial(self.replay.admission.reserve, self.ticket, wanted, least, holding))

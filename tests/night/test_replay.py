@@ -7,6 +7,8 @@ import pytest
 
 from benchmarks.night import recording
 from benchmarks.night.replay import Replay, Setting
+from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
+from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.supervision import GIB
 
 WHOLE_NIGHT = recording.read()
@@ -85,3 +87,18 @@ def test_memory_that_another_program_gives_back_is_used_again(stay):
     assert for_a_while.sizes == replay(seed=0).sizes
     assert not for_a_while.events["compiled again"]
     assert for_a_while.seconds < replay(seed=0).seconds + 120
+
+
+@pytest.mark.parametrize("share", [0.2, 0.4, 0.6, 0.8])
+def test_the_time_left_is_right_to_a_tenth_of_the_night(share):
+    outcome, durations = replay(is_whole=True, seed=0), load_durations()
+    now = share * outcome.seconds
+    forecast = Forecast(lambda id_: durations.estimate(recording.unsized(WHOLE_NIGHT[id_])))
+    for id_, (start, end, waited) in outcome.spans.items():
+        if start <= now:
+            forecast.started[id_] = start
+        if end <= now:
+            forecast.finish(id_, end, worked=end - start - waited)
+    unfinished = [id_ for id_, span in outcome.spans.items() if span.end > now]
+    left = forecast.seconds_left(now, unfinished, Setting().workers)
+    assert now + left == pytest.approx(outcome.seconds, rel=0.1)

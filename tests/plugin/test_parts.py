@@ -7,7 +7,7 @@ import pytest
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
 from pytest_e2e_accuracy.plugin.controller import exit_code
-from pytest_e2e_accuracy.plugin.controller.progress import still_needs, time_left
+from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
 from pytest_e2e_accuracy.plugin.options import values
 from pytest_e2e_accuracy.plugin.options.table import Settings
 from pytest_e2e_accuracy.plugin.worker import artifacts
@@ -85,10 +85,24 @@ def test_a_dead_worker_takes_only_an_unfinished_case_with_it():
     assert replacement.got == ["middle"]
 
 
-def test_time_left():
-    assert time_left([10, 10, 10], [10], workers=2) == 20
-    assert time_left([], [50, -5], workers=8) == 50
-    assert (still_needs(60, spent=20), still_needs(60, spent=200)) == (40, 40)
+@pytest.mark.parametrize(("workers", "left"), [(1, 35), (4, 20)])
+def test_the_time_left_is_shared_by_the_workers_but_no_case_is(workers, left):
+    assert Forecast(SECONDS.get).seconds_left(0, list(SECONDS), workers) == left
+
+
+@pytest.mark.parametrize(("worked", "left"), [(10, 40), (5, 20), (None, 20)])
+def test_a_slow_machine_makes_the_last_case_longer_and_others_waits_do_not(worked, left):
+    forecast = Forecast(SECONDS.get)
+    forecast.started["middle"] = 0
+    forecast.finish("middle", 10, worked)
+    assert forecast.seconds_left(10, ["longest"], workers=4) == left
+
+
+def test_an_overdue_case_is_not_said_to_be_about_to_end():
+    forecast = Forecast({"hangs": 10, "done": 1000}.get)
+    forecast.started |= {"hangs": 800, "done": 0}
+    forecast.finish("done", 1000, worked=1000)
+    assert forecast.seconds_left(1000, ["hangs"], workers=2) == 40
 
 
 @pytest.mark.parametrize(

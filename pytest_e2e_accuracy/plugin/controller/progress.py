@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Mapping
 
 import pytest
 
+from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
 from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
 from pytest_e2e_accuracy.reports.escape import one_line
 from pytest_e2e_accuracy.reports.speed import progress
@@ -28,30 +29,18 @@ def say(config: pytest.Config, line: str, **markup: bool) -> None:
         terminal.flush()
 
 
-def time_left(waiting: Iterable[float], running: Iterable[float], workers: int) -> float:
-    """From the seconds that each case still needs. No case can be split over workers."""
-    needs = [*waiting, *(max(seconds, 0) for seconds in running)]
-    return max([sum(needs) / workers, *needs])
-
-
-def still_needs(expected: float, spent: float) -> float:
-    """A case that is overdue is seldom about to end."""
-    return max(expected - spent, spent / 5)
-
-
 class Progress:
     def __init__(
         self, config: pytest.Config, ledger: Ledger, estimate: Callable[[str], float]
     ) -> None:
         self._config = config
         self._ledger = ledger
-        self._estimate = estimate
-        self._started: dict[str, float] = {}
+        self._forecast = Forecast(estimate)
+        self._started = self._forecast.started
         self.workers = 1
         self.waits: Callable[[], Mapping[str, int]] = dict
         """How many cases on this machine wait, by what for."""
         self._lock = threading.Lock()
-        self._estimated = self._took = 0.0
         self._last_line = -math.inf
         ledger.on_result.append(self._finished)
 
@@ -78,7 +67,8 @@ class Progress:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if nodeid in self._ledger.selected:
             self._started.setdefault(nodeid, time.monotonic())
-        if self._took or len(self._started) == min(self.workers, len(self._ledger.unfinished)):
+        have_all_begun = len(self._started) == min(self.workers, len(self._ledger.unfinished))
+        if self._forecast.knows_the_pace or have_all_begun:
             self._show()
 
     @pytest.hookimpl(trylast=True)
@@ -96,13 +86,12 @@ class Progress:
         return None
 
     def _finished(self, result: Result) -> None:
-        start = self._started.pop(result.case.id, None)
         # One that stopped early says nothing about the pace of the others.
-        if start is not None and result.attempts and result.decisive.findings:
-            if not self._took:  # The first measured time corrects the estimate most.
-                self._last_line = -math.inf
-            self._estimated += self._estimate(result.case.id)
-            self._took += time.monotonic() - start
+        is_telling = bool(result.attempts and result.decisive.findings)
+        if is_telling and not self._forecast.knows_the_pace:  # The first corrects the most.
+            self._last_line = -math.inf
+        worked = sum(attempt.seconds for attempt in result.attempts) if is_telling else None
+        self._forecast.finish(result.case.id, time.monotonic(), worked)
 
     def _show(self, silence: float = _SECONDS_BETWEEN_LINES) -> None:
         with self._lock:
@@ -113,14 +102,9 @@ class Progress:
                 and now - self._last_line >= silence
             ):
                 self._last_line = now
-                say(self._config, self._line(now, unfinished, dict(self._started)), cyan=True)
+                say(self._config, self._line(now, unfinished), cyan=True)
 
-    def _line(self, now: float, unfinished: list[str], started: dict[str, float]) -> str:
-        # The first to finish are those that were overrated, so the others must count too.
-        spent = [(now - at, self._estimate(id_)) for id_, at in started.items()]
-        took = self._took + sum(seconds for seconds, _ in spent)
-        pace = took / ((self._estimated + sum(map(min, spent))) or took or 1) or 1.0
-        pending = [self._estimate(id_) * pace for id_ in unfinished if id_ not in started]
-        running = [still_needs(estimate * pace, seconds) for seconds, estimate in spent]
-        total, left = len(self._ledger.selected), time_left(pending, running, self.workers)
-        return progress(total - len(unfinished), len(running), total, left, self.waits())
+    def _line(self, now: float, unfinished: list[str]) -> str:
+        total = len(self._ledger.selected)
+        left = self._forecast.seconds_left(now, unfinished, self.workers)
+        return progress(total - len(unfinished), len(self._started), total, left, self.waits())
