@@ -17,7 +17,12 @@ from benchmarks.verdict.inductor_faults import GAINS, Planter
 from pytest_e2e_accuracy import Workload, check
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.checker.proof import cancellation, small_terms
-from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
+from pytest_e2e_accuracy.checker.proof.evaluation import (
+    AsWritten,
+    WithNoise,
+    WithRoundedConstants,
+    WithSomeRounding,
+)
 from pytest_e2e_accuracy.checker.proof.final_graph import Piece, name_of
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
 from pytest_e2e_accuracy.checker.proof.kernel_verdict import KernelCall
@@ -180,6 +185,49 @@ def test_a_wrong_term_is_found_among_few_elements_where_it_explains_each_roundin
     assert dict(operators_caught(Updates(), *inputs))["aten.sin"]
     with mock.patch.object(small_terms, "_STANDARD_ERRORS_OF_A_FIT", small_terms._STANDARD_ERRORS):
         assert not dict(operators_caught(Updates(), *inputs))["aten.sin"]
+
+
+def running_variance(old, x):
+    return old * 0.9 + x.float().sin().to(x.dtype) / 8
+
+
+@pytest.mark.parametrize("gain", [0.97, 1.03])
+def test_a_wrong_update_is_found_beside_a_constant_that_may_be_rounded(monkeypatch, gain):
+    class Updates(nn.Module):
+        forward = staticmethod(running_variance)
+
+    monkeypatch.setitem(GAINS, "kernel", gain)
+    inputs = torch.rand(2, 4096, generator=torch.Generator().manual_seed(0)) / 2 + 0.75
+    assert dict(operators_caught(Updates(), *inputs))["aten.sin"]
+
+
+def test_a_kernel_may_round_its_constant():
+    findings = KernelCall.findings
+
+    def with_constants_rounded(call):
+        wide = WithRoundedConstants(call.draws, call._wide).run(call.task.piece, call.given)
+        return findings(replace(call, real={node: wide[node].bfloat16() for node in wide}))
+
+    with (
+        mock.patch.object(KernelCall, "findings", with_constants_rounded),
+        mock.patch.object(
+            small_terms, "_reach_of_rounding", wraps=small_terms._reach_of_rounding
+        ) as reach,
+    ):
+        inputs = tuple(torch.rand(2, 4096) / 2 + 0.75)
+        result = check(running_variance, inputs, dtype="bfloat16", mode="inference")
+    assert result.attempt.proof.is_whole
+    assert reach.called
+
+
+def test_a_wrong_factor_is_found_on_a_result_that_rounding_may_move_further():
+    class Cancels(nn.Module):
+        def forward(self, x, y):
+            return (x.exp() - y).float().sum(0).asinh().to(x.dtype)
+
+    x, noise = torch.randn(2, 64, 4096, generator=torch.Generator().manual_seed(0))
+    inputs = x, x.exp() + noise / 16
+    assert dict(operators_caught(Cancels(), *inputs))["aten.asinh"]
 
 
 def test_a_term_that_rounding_swallows_is_no_fault():

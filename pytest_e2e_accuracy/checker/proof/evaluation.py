@@ -15,11 +15,17 @@ from torch import Tensor, fx
 from pytest_e2e_accuracy.checker.hardware.troubles import is_trouble
 from pytest_e2e_accuracy.checker.model.tensors import is_strided, private_copy, with_same_strides
 from pytest_e2e_accuracy.checker.proof.draws import Draws, dropped, is_random
-from pytest_e2e_accuracy.checker.proof.final_graph import HALVES, Piece, dtype_of, name_of
+from pytest_e2e_accuracy.checker.proof.final_graph import (
+    HALVES,
+    Piece,
+    dtype_of,
+    name_of,
+    only_moves,
+)
 from pytest_e2e_accuracy.checker.proof.scatters import scatter_error
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError, Wide
 from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
-from pytest_e2e_accuracy.torch_compat.operators import as_list, computes, is_mutating
+from pytest_e2e_accuracy.torch_compat.operators import as_list, is_mutating
 
 _REACH_IN_HALF = 0.75
 """In eps, so 1.5 times true rounding. That is enough, since a kernel rounds at few of its nodes."""
@@ -112,6 +118,11 @@ class InFloat64(AsWritten):
         return self._wide.call(node.target, args, kwargs)
 
 
+class WithRoundedConstants(InFloat64):
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        return super()._call(node, _with_rounded_constants(node, args), kwargs)
+
+
 class WithNoise(InFloat64):
     """Each node may round to its dtype, and each sum may add up in any order."""
 
@@ -129,11 +140,10 @@ class WithNoise(InFloat64):
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         examples = as_list(node.meta.get("val"))
-        if not (name_of(node) and computes(node.target)):
+        if only_moves(node):
             return super()._call(node, args, kwargs)
         sizes = [math.prod(self._draws.size_of(e.shape)) for e in examples if is_strided(e)]
-        if self._seed % 2 and (dtype := getattr(examples[0], "dtype", None)) in HALVES:
-            args = tuple(_rounded(a, dtype) if isinstance(a, float) else a for a in args)
+        args = _with_rounded_constants(node, args) if self._seed % 2 else args
         args = with_summation_noise(node.target, args, sizes, self._generator, in_products=True)
         result = self._call_adding_in_half(node, args, kwargs)
         for value, example in zip(as_list(result), examples, strict=False):
@@ -176,6 +186,13 @@ class WithSomeRounding(WithNoise):
             self._add_noise(value, dtype, is_exact)
         elif self._coin.random() < 0.5 and 0 not in value.stride():
             value.copy_(value.to(dtype))
+
+
+def _with_rounded_constants(node: fx.Node, args: Any) -> Any:
+    dtypes = [getattr(example, "dtype", None) for example in as_list(node.meta.get("val"))]
+    if only_moves(node) or not dtypes or dtypes[0] not in HALVES:
+        return args
+    return tuple(_rounded(each, dtypes[0]) if isinstance(each, float) else each for each in args)
 
 
 def _rounded(number: float, dtype: Any) -> float:

@@ -17,7 +17,12 @@ from pytest_e2e_accuracy.checker.model.quantised import is_float8
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.cancellation import cleared_by_their_terms
 from pytest_e2e_accuracy.checker.proof.draws import Draws
-from pytest_e2e_accuracy.checker.proof.evaluation import AsWritten, WithNoise, WithSomeRounding
+from pytest_e2e_accuracy.checker.proof.evaluation import (
+    AsWritten,
+    WithNoise,
+    WithRoundedConstants,
+    WithSomeRounding,
+)
 from pytest_e2e_accuracy.checker.proof.final_graph import HALVES, dtype_of, name_of
 from pytest_e2e_accuracy.checker.proof.kernel_plan import Task
 from pytest_e2e_accuracy.checker.proof.reading_back import ReadingBack
@@ -105,6 +110,7 @@ class KernelCall:
         return WithLargerTerm(self.draws, self._wide, term).run(self.task.piece, self.given)
 
     def _roundings(self) -> Iterator[Values]:
+        yield WithRoundedConstants(self.draws, self._wide).run(self.task.piece, self.given)
         yield AsWritten(self.draws).run(self.task.piece, self.given)
         yield from self._samples(WithSomeRounding)
         yield from self._read_back()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import permutations
+from itertools import chain, permutations
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -46,6 +46,14 @@ class Term(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.node.args[self.position]} in {self.node}"
+
+
+class Share(NamedTuple):
+    """What one term gives to one of a kernel's results."""
+
+    result: fx.Node
+    term: str
+    value: Tensor
 
 
 class NotingTerms(InFloat64):
@@ -91,33 +99,43 @@ class TermCheck:
         with_larger: Callable[[Term], Values],
         samples: Iterable[Values],
     ) -> dict[fx.Node, Finding]:
-        """`samples` are right but for rounding. They are read only if there is a suspect."""
+        """`samples` are right but for rounding, and the first rounds only its constants.
+
+        They are read only if there is a suspect.
+        """
         nodes = [node for node in self._exact if _may_hide_a_term(findings[node])]
         real, sampled = _all_thinned(self._real, nodes), list[Values]()
+        noisy = [node for node in nodes if (findings[node].resolution or 0) > _LEAST_FAULT]
+        wholes = (Share(node, "the whole result", _finite(self._exact[node])) for node in noisy)
         failures: list[tuple[float, fx.Node, Finding]] = []
-        for term in terms if nodes else ():
-            for node, moved in _all_thinned(with_larger(term), nodes).items():
-                share = _finite((moved - self._exact[node]) / _STEP)
-                error, allowed = self._against_chance(node, real[node], share)
-                if error > allowed:
-                    sampled = sampled or [_all_thinned(sample, nodes) for sample in samples]
-                    noise = max(abs(self._excess(node, each[node], share)[0]) for each in sampled)
-                    allowed = max(allowed, self._tolerance * EAGER_FACTOR * noise)
-                if error > allowed:
-                    failure = replace(findings[node], verdict=Verdict.FAIL, scope="term")
-                    failure = replace(failure, error=error, allowed=allowed, note=str(term))
-                    failures.append((error * float(share.norm()), node, failure))
+        for node, name, share in chain(wholes, self._shares(nodes, terms, with_larger)):
+            excess, allowed = self._against_chance(node, real[node], share)
+            if (error := abs(excess)) > allowed:
+                sampled = sampled or [_all_thinned(sample, nodes) for sample in samples]
+                excesses = [self._excess(node, each[node], share)[0] for each in sampled]
+                allowed = max(allowed, self._tolerance * _reach_of_rounding(excess, *excesses))
+            if error > allowed:
+                failure = replace(findings[node], verdict=Verdict.FAIL, scope="term")
+                failure = replace(failure, error=error, allowed=allowed, note=name)
+                failures.append((error * float(share.norm()), node, failure))
         # Other terms may be partly like the wrong one, which explains the most of the error.
         return {node: failure for _, node, failure in sorted(failures, key=itemgetter(0))}
 
+    def _shares(
+        self, nodes: list[fx.Node], terms: Iterable[Term], with_larger: Callable[[Term], Values]
+    ) -> Iterator[Share]:
+        for term in terms if nodes else ():
+            for node, moved in _all_thinned(with_larger(term), nodes).items():
+                yield Share(node, str(term), _finite((moved - self._exact[node]) / _STEP))
+
     def _against_chance(self, node: fx.Node, value: Tensor, share: Tensor) -> tuple[float, float]:
-        """The error and its bound. Among few elements, most of the scatter is the fault itself."""
+        """The excess and its bound. Among few elements, most of the scatter is the fault itself."""
         excess, doubt = self._excess(node, value, share)
         chance, least = _STANDARD_ERRORS * doubt, _STANDARD_ERRORS_OF_A_FIT * doubt
         if max(_LEAST_FAULT, least) < abs(excess) / self._tolerance <= chance:
             _, left = self._excess(node, value, share, fitted=excess)
             chance = min(chance, max(least, _STANDARD_ERRORS * left))
-        return abs(excess), self._tolerance * max(_LEAST_FAULT, chance)
+        return excess, self._tolerance * max(_LEAST_FAULT, chance)
 
     def _excess(
         self, node: fx.Node, value: Tensor, share: Tensor, fitted: float = 0.0
@@ -132,6 +150,13 @@ class TermCheck:
         sums = [along.sum(), along.norm(), share.square().sum()]
         total, spread, whole = torch.stack(sums).tolist()
         return (total / whole, spread / whole) if whole else (0.0, 0.0)
+
+
+def _reach_of_rounding(excess: float, of_constants: float, *of_samples: float) -> float:
+    """On the side of `excess`. A constant rounds one way, by a known step that needs no margin."""
+    low, high = sorted((0.0, of_constants))
+    noise = max(max(low - each, each - high) for each in of_samples)
+    return (high if excess > 0 else -low) + max(_LEAST_FAULT, EAGER_FACTOR * noise)
 
 
 def leading_to_integers(piece: Piece) -> set[fx.Node]:
