@@ -357,3 +357,10 @@ def test_sound_batch_norm_networks_pass(dtype):
         for seed in range(6):
             attempt = sweep.judged(sweep.plan_of(replace(case, seed=seed)), compiler.run_and_prove)
             assert (attempt.status, attempt.proof.is_whole) == ("pass", True)
+
+
+@pytest.mark.thorough
+def test_a_mean_that_an_earlier_norms_long_sum_has_moved_passes():
+    case = Case("", "D", "float32", builder=convolutional.__name__, device=DEVICE, seed=72007)
+    with sweep.one_compilation(case) as compiler:
+        assert sweep.judged(sweep.plan_of(case), compiler.run_and_prove).status == "pass"

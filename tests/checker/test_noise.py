@@ -8,6 +8,8 @@ from torch import nn
 
 from pytest_e2e_accuracy import Workload, api
 from pytest_e2e_accuracy.case import DTYPES
+from pytest_e2e_accuracy.checker.model.precision import PRECISIONS
+from pytest_e2e_accuracy.checker.reference.rounding import random_rounding
 from tests.checker.support import Model, check, corrupting, finding, plain
 
 
@@ -182,3 +184,24 @@ def test_float16_gradients_are_scaled_into_range(gain):
 def test_the_reference_stays_float64_where_the_model_asks_for_float32():
     model = Model(lambda m, x: (x.float() / 3).to(x.dtype))
     assert finding(check(model, torch.randn(8, 24)), "output").eager_error > 1e-9
+
+
+@pytest.mark.parametrize(
+    ("norm", "axes"),
+    [
+        (nn.BatchNorm1d(16), (0, 2)),
+        (nn.BatchNorm1d(16, affine=False), (0, 2)),
+        (nn.GroupNorm(4, 16), 2),
+        (nn.LayerNorm(1024), 2),
+    ],
+    ids=str,
+)
+def test_another_order_of_adding_moves_all_of_a_norms_results_alike(norm, axes):
+    x = torch.randn(4, 16, 1024, generator=torch.Generator().manual_seed(0)) + 1
+    exact = norm.double()(x.double())
+    norm.float()
+    with random_rounding(PRECISIONS["float32"], seed=0, reorders_sums=True):
+        sample = norm(x)
+    # Inductor's running mean of so many terms is off by about 1e-6.
+    shifts = (sample - exact).view(4, getattr(norm, "num_groups", 16), -1).mean(axes)
+    assert 1e-6 < shifts.square().mean().sqrt() < 1e-5

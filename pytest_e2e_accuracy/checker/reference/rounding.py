@@ -17,7 +17,10 @@ from pytest_e2e_accuracy.checker.model.precision import Precision
 from pytest_e2e_accuracy.checker.model.tensors import is_strided
 from pytest_e2e_accuracy.checker.randomness.torch_state import float32_products
 from pytest_e2e_accuracy.checker.reference import tf32
-from pytest_e2e_accuracy.checker.reference.summation import with_summation_noise
+from pytest_e2e_accuracy.checker.reference.summation import (
+    keep_noise_of_statistics,
+    with_summation_noise,
+)
 from pytest_e2e_accuracy.torch_compat.operators import (
     CAST,
     SOFTMAX_BACKWARD,
@@ -172,18 +175,21 @@ class _RandomRounding(OperatorMode):
                 return value.to(dtype, copy=True)
             return self._wide if isinstance(value, torch.dtype) and value in self._narrow else value
 
-        wide_args = map_arguments(widen, args)
+        wide_args = exact_args = map_arguments(widen, args)
         if self._reorders_sums and isinstance(args[0], Tensor):
             sizes = [each.numel() for each in as_list(result) if isinstance(each, Tensor)]
             generator = self._generator(args[0].device)
             wide_args = with_summation_noise(operator, wide_args, sizes, generator)
         wide_kwargs = dict(zip(kwargs, map_arguments(widen, kwargs.values()), strict=True))
         try:
-            return as_list(operator(*wide_args, **wide_kwargs))
+            results = as_list(operator(*wide_args, **wide_kwargs))
         except Exception as error:  # Some kernels exist in few dtypes.
             if is_trouble(error):
                 raise
             return None
+        if exact_args is not wide_args and args[0].dtype == torch.float32:
+            keep_noise_of_statistics(operator, exact_args, wide_args, results)
+        return results
 
     def _round_into(self, output: Tensor, exact: Tensor | None) -> None:
         if any(s == 0 and n > 1 for s, n in zip(output.stride(), output.shape, strict=True)):

@@ -15,6 +15,7 @@ _REDUCES = re.compile(r"sum|mean|var|avg_pool|_norm|softmax")
 _ADDS = re.compile(r"(add|sub|rsub|fma)$")
 _SCATTERS = re.compile(r"index_put|index_add|scatter_(add|reduce)|embedding_dense_backward")
 _PRODUCTS = re.compile(r"mm$|convolution")
+_CENTRES = re.compile(r"(native|cudnn|miopen)_(batch|group|layer)_norm")
 _WIDE = (torch.float32, torch.float64)
 _STEP = 2.0**-23
 _ALIKE = 2.0**-17
@@ -58,6 +59,27 @@ def with_summation_noise(
 
     kept = int(is_mutating(operator))
     return (*args[:kept], *map(noisy, args[kept:]))
+
+
+def keep_noise_of_statistics(
+    operator: Any, args: tuple[Any, ...], noisy_args: tuple[Any, ...], results: list[Tensor]
+) -> None:
+    """A norm takes its terms' noise out again, with their mean and spread. This puts it back.
+
+    A real sum's error moves a whole channel or row alike, and does not average out in a later mean.
+    """
+    name = operator_name(operator)
+    if not _CENTRES.fullmatch(name) or noisy_args[0] is args[0] or not results[2].numel():
+        return
+    terms, (output, _, rstd, *_) = args[0], results
+    if "group" in name:
+        rstd = rstd.repeat_interleave(terms.shape[1] // rstd.shape[1], 1)
+    weight, trailing = (args[2], 0) if "layer" in name else (args[1], terms.dim() - 2)
+    noise = (noisy_args[0] - terms).nan_to_num_(0)
+    for gain in (rstd,) if weight is None else (rstd, weight):
+        noise.mul_(gain.reshape(*gain.shape, *[1] * trailing))
+    # Once leaves the statistics' error alone. Twice also keeps each term's, which tips a ReLU.
+    output.sub_(noise, alpha=2)
 
 
 def _noise(value: Tensor, terms: int, generator: torch.Generator) -> Tensor:
