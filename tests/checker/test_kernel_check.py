@@ -73,13 +73,14 @@ def swapped_outputs():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_fault_in_the_wiring_stays_red_and_gets_no_samples_on_a_grid(dtype):
+def test_a_fault_in_the_wiring_stays_red_and_gets_no_samples_that_err_alike(dtype):
     def two_products(x, y):
         return x @ y, y @ x
 
-    with swapped_outputs(), mock.patch.object(rounding, "_OnAGrid") as on_a_grid:
+    alike = mock.MagicMock()
+    with swapped_outputs(), mock.patch.multiple(rounding, _OnAGrid=alike, _ShiftingNorms=alike):
         result = check(two_products, tuple(torch.randn(2, 8, 8)), dtype=dtype, mode="inference")
-    assert not on_a_grid.called
+    assert not alike.called
     assert result.attempt.proof.is_whole
     assert sorted(result.failing_keys) == ["output.0", "output.1"]
 
@@ -360,7 +361,8 @@ def test_sound_batch_norm_networks_pass(dtype):
 
 
 @pytest.mark.thorough
-def test_a_mean_that_an_earlier_norms_long_sum_has_moved_passes():
-    case = Case("", "D", "float32", builder=convolutional.__name__, device=DEVICE, seed=72007)
+@pytest.mark.parametrize(("model", "seed"), [("D", 72007), ("N", 74003)], ids=["mean", "gradient"])
+def test_a_key_that_a_norms_long_sum_has_moved_passes(model, seed):
+    case = Case("", model, "float32", builder=convolutional.__name__, device=DEVICE, seed=seed)
     with sweep.one_compilation(case) as compiler:
         assert sweep.judged(sweep.plan_of(case), compiler.run_and_prove).status == "pass"

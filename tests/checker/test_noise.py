@@ -187,21 +187,27 @@ def test_the_reference_stays_float64_where_the_model_asks_for_float32():
 
 
 @pytest.mark.parametrize(
-    ("norm", "axes"),
+    ("norm", "axes", "direction"),
     [
-        (nn.BatchNorm1d(16), (0, 2)),
-        (nn.BatchNorm1d(16, affine=False), (0, 2)),
-        (nn.GroupNorm(4, 16), 2),
-        (nn.LayerNorm(1024), 2),
+        (nn.BatchNorm1d(16), (0, 2), "forward"),
+        (nn.BatchNorm1d(16), (0, 2), "backward"),
+        (nn.BatchNorm1d(16, affine=False), (0, 2), "forward"),
+        (nn.GroupNorm(4, 16), 2, "forward"),
+        (nn.GroupNorm(4, 16), 2, "backward"),
+        (nn.LayerNorm(1024), 2, "forward"),
     ],
-    ids=str,
 )
-def test_another_order_of_adding_moves_all_of_a_norms_results_alike(norm, axes):
-    x = torch.randn(4, 16, 1024, generator=torch.Generator().manual_seed(0)) + 1
-    exact = norm.double()(x.double())
-    norm.float()
-    with random_rounding(PRECISIONS["float32"], seed=0, reorders_sums=True):
-        sample = norm(x)
+def test_another_order_of_adding_moves_all_of_a_norms_results_alike(norm, axes, direction):
+    x, cotangent = torch.randn(2, 4, 16, 1024, generator=torch.Generator().manual_seed(0)) + 1
+
+    def run(dtype):
+        given = x.to(dtype, copy=True).requires_grad_()
+        output = norm.to(dtype)(given)
+        output.backward(cotangent.to(dtype))
+        return output if direction == "forward" else given.grad
+
+    with random_rounding(PRECISIONS["float32"], seed=0, errs_alike=True):
+        sample = run(torch.float32)
+    errors = (sample - run(torch.float64)).view(4, getattr(norm, "num_groups", 16), -1)
     # Inductor's running mean of so many terms is off by about 1e-6.
-    shifts = (sample - exact).view(4, getattr(norm, "num_groups", 16), -1).mean(axes)
-    assert 1e-6 < shifts.square().mean().sqrt() < 1e-5
+    assert 1e-6 < errors.mean(axes).square().mean().sqrt() < 1e-5

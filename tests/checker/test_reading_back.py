@@ -75,15 +75,15 @@ def test_only_on_a_grid_do_the_errors_of_alike_values_add_up_as_real_ones_do():
     factor = torch.tensor(1.3671875, dtype=torch.bfloat16)
     exact = (x.double() * factor.double()).sum()
 
-    def worst_sample(on_a_grid):
+    def worst_sample(errs_alike):
         products = []
         for seed in range(6):
-            with random_rounding(PRECISIONS["bfloat16"], seed, on_a_grid=on_a_grid):
+            with random_rounding(PRECISIONS["bfloat16"], seed, errs_alike=errs_alike):
                 products.append(x * factor)
         return max(abs(each.double().sum() - exact) for each in products)
 
     real = abs((x * factor).double().sum() - exact)
-    assert 3 * worst_sample(on_a_grid=False) < real < worst_sample(on_a_grid=True)
+    assert 3 * worst_sample(errs_alike=False) < real < worst_sample(errs_alike=True)
 
 
 class Pooled(nn.Module):

@@ -58,10 +58,10 @@ class _ReducedRuns(ReferenceRuns):
         return self._reduced(lambda rank: rank.eager())
 
     def rounded(
-        self, sample: int, reorders_sums: bool = False, on_a_grid: bool = False
+        self, sample: int, reorders_sums: bool = False, errs_alike: bool = False
     ) -> Observation:
         samples = iter(range(sample * len(self.ranks), (sample + 1) * len(self.ranks)))
-        return self._reduced(lambda rank: rank.rounded(next(samples), reorders_sums, on_a_grid))
+        return self._reduced(lambda rank: rank.rounded(next(samples), reorders_sums, errs_alike))
 
     def _reduced(self, run: Callable[[ReferenceRuns], Observation]) -> Observation:
         keys = {f"{name}.grad" for name, _ in self.plan.module.named_parameters()}

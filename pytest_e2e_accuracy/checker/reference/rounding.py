@@ -43,9 +43,12 @@ _MAY_CANCEL = re.compile(r"sum|mean|_norm")
 
 @contextmanager
 def random_rounding(
-    precision: Precision, seed: int, reorders_sums: bool = False, on_a_grid: bool = False
+    precision: Precision, seed: int, reorders_sums: bool = False, errs_alike: bool = False
 ) -> Iterator[None]:
-    noise = (_OnAGrid if on_a_grid else _RandomRounding)(precision, seed, reorders_sums)
+    """With `errs_alike`, many values share an error, so it does not average out in their sum."""
+    is_half = precision.compute.itemsize == 2
+    kind = (_OnAGrid if is_half else _ShiftingNorms) if errs_alike else _RandomRounding
+    noise = kind(precision, seed, reorders_sums or kind is _ShiftingNorms)
     # A fused attention kernel rounds inside, where no noise could be added.
     # The device's own TF32 would count a second time, on top of ours.
     with unfused_attention(), float32_products(tf32=False), noise:
@@ -61,6 +64,7 @@ class _RandomRounding(OperatorMode):
     """
 
     opens_subclasses = True
+    _shifts_norms = False
 
     def __init__(self, precision: Precision, seed: int, reorders_sums: bool) -> None:
         super().__init__()
@@ -187,7 +191,7 @@ class _RandomRounding(OperatorMode):
             if is_trouble(error):
                 raise
             return None
-        if exact_args is not wide_args and args[0].dtype == torch.float32:
+        if self._shifts_norms:
             keep_noise_of_statistics(operator, exact_args, wide_args, results)
         return results
 
@@ -217,6 +221,12 @@ class _OnAGrid(_RandomRounding):
     def _error(self, value: Tensor, narrow: torch.dtype) -> Tensor:
         scale = value.new_empty(()).uniform_(0.5, 1, generator=self._generator(value.device))
         return (value * scale).to(narrow).to(value.dtype).div_(scale).sub_(value)
+
+
+class _ShiftingNorms(_RandomRounding):
+    """The error of a norm's sums moves all of its results alike."""
+
+    _shifts_norms = True
 
 
 def _reach(dtype: torch.dtype) -> float:

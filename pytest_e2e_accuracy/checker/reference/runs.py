@@ -133,7 +133,7 @@ class ReferenceRuns:
         return {key: seen.traits.aliases for key, seen in observation.items() if seen.traits}
 
     def rounded(
-        self, sample: int, reorders_sums: bool = False, on_a_grid: bool = False
+        self, sample: int, reorders_sums: bool = False, errs_alike: bool = False
     ) -> Observation:
         plan = self.plan
         if not plan.bears_modes:
@@ -142,7 +142,7 @@ class ReferenceRuns:
         device = self.remarks.reference_device if needs_float64 else None
         instance = plan.instance(device=device, step=self._step)
         try:
-            noise = random_rounding(plan.precision, sample, reorders_sums, on_a_grid)
+            noise = random_rounding(plan.precision, sample, reorders_sums, errs_alike)
             return self._observe("", instance, noise)
         except (RuntimeError, ValueError, AssertionError, ReplayError) as error:
             if is_trouble(error):

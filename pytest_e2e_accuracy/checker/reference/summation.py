@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_e2e_accuracy.torch_compat.operators import is_mutating, operator_name
+from pytest_e2e_accuracy.torch_compat.operators import is_mutating, named_arguments, operator_name
 
 _REDUCES = re.compile(r"sum|mean|var|avg_pool|_norm|softmax")
 _ADDS = re.compile(r"(add|sub|rsub|fma)$")
 _SCATTERS = re.compile(r"index_put|index_add|scatter_(add|reduce)|embedding_dense_backward")
 _PRODUCTS = re.compile(r"mm$|convolution")
-_CENTRES = re.compile(r"(native|cudnn|miopen)_(batch|group|layer)_norm")
+_CENTRES = re.compile(r"(native|cudnn|miopen)_(batch|group|layer)_norm(_backward)?")
 _WIDE = (torch.float32, torch.float64)
 _STEP = 2.0**-23
 _ALIKE = 2.0**-17
@@ -62,20 +62,25 @@ def with_summation_noise(
 
 
 def keep_noise_of_statistics(
-    operator: Any, args: tuple[Any, ...], noisy_args: tuple[Any, ...], results: list[Tensor]
+    operator: Any, args: tuple[Any, ...], noisy_args: tuple[Any, ...], results: list[Any]
 ) -> None:
     """A norm takes its terms' noise out again, with their mean and spread. This puts it back.
 
-    A real sum's error moves a whole channel or row alike, and does not average out in a later mean.
+    A real sum's error moves a whole channel or row alike, and does not average out in a later sum.
     """
     name = operator_name(operator)
-    if not _CENTRES.fullmatch(name) or noisy_args[0] is args[0] or not results[2].numel():
+    if not _CENTRES.fullmatch(name) or (output := results[0]) is None:
         return
-    terms, (output, _, rstd, *_) = args[0], results
+    exact, noisy = (named_arguments(operator, each, {}) for each in (args, noisy_args))
+    summed = next(key for key in ("grad_out", "grad_output", "input") if key in exact)
+    saved = (exact[key] for key in ("rstd", "save_invstd", "save_var") if key in exact)
+    terms, weight, rstd = exact[summed], exact.get("weight"), next(saved, results[2])
+    if noisy[summed] is terms or rstd is None or not rstd.numel():
+        return
     if "group" in name:
         rstd = rstd.repeat_interleave(terms.shape[1] // rstd.shape[1], 1)
-    weight, trailing = (args[2], 0) if "layer" in name else (args[1], terms.dim() - 2)
-    noise = (noisy_args[0] - terms).nan_to_num_(0)
+    trailing = 0 if "layer" in name else terms.dim() - 2
+    noise = (noisy[summed] - terms).nan_to_num_(0)
     for gain in (rstd,) if weight is None else (rstd, weight):
         noise.mul_(gain.reshape(*gain.shape, *[1] * trailing))
     # Once leaves the statistics' error alone. Twice also keeps each term's, which tips a ReLU.

@@ -31,7 +31,7 @@ _NEAR_MISS = 2.5
 _SAMPLES_FOR_UNCHECKED = 4
 _SAMPLES_IN_EAGERS_ORDER = 4
 """Of adding. A key that these clear keeps its finer resolution."""
-_SAMPLES_ON_A_GRID = 6
+_SAMPLES_THAT_ERR_ALIKE = 6
 _SOUND_AT_AN_EDGE = 0.1
 _FEW = 10
 _MOST_NOISY = 0.2
@@ -241,9 +241,9 @@ def _second_look(
         if not pending or (sample + 1 >= SAMPLES and worst > _NEAR_MISS):
             break
     # Only for a near miss, since these can be wide enough to hide a needless cast.
-    if is_proved and runs.plan.precision.compute.itemsize == 2 and worst <= _NEAR_MISS:
-        for sample in range(SAMPLES, SAMPLES + _SAMPLES_ON_A_GRID):
-            pending = pending and _still_pending(pending, runs, sample, on_a_grid=True)
+    if is_proved and worst <= _NEAR_MISS:
+        for sample in range(SAMPLES, SAMPLES + _SAMPLES_THAT_ERR_ALIKE):
+            pending = pending and _still_pending(pending, runs, sample, errs_alike=True)
     return [key for key, value in again.items() if suspects[key].eager_differs(value)]
 
 
