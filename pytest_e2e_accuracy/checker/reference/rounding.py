@@ -179,7 +179,8 @@ class _RandomRounding(OperatorMode):
                 return value.to(dtype, copy=True)
             return self._wide if isinstance(value, torch.dtype) and value in self._narrow else value
 
-        wide_args = exact_args = map_arguments(widen, args)
+        wide_args = map_arguments(widen, args)
+        exact_args = wide_args if self._shifts_norms else ()  # They take memory on the card.
         if self._reorders_sums and isinstance(args[0], Tensor):
             sizes = [each.numel() for each in as_list(result) if isinstance(each, Tensor)]
             generator = self._generator(args[0].device)

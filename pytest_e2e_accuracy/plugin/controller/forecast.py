@@ -26,8 +26,7 @@ class Forecast:
 
     def seconds_left(self, now: float, unfinished: Sequence[str], workers: int) -> float:
         """No case can be split over workers. But the longest waits little once the others end."""
-        started = dict(self.started)  # Another thread adds to it.
-        cases = [(now - started.get(id_, now), self._estimate(id_)) for id_ in unfinished]
+        cases = [(now - self.started.get(id_, now), self._estimate(id_)) for id_ in unfinished]
         # The first to finish are those that were overrated, so the others must count too.
         took = self._took + sum(spent for spent, _ in cases)
         pace = took / ((self._estimated + sum(map(min, cases))) or took or 1) or 1.0

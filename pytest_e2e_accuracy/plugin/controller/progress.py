@@ -36,7 +36,6 @@ class Progress:
         self._config = config
         self._ledger = ledger
         self._forecast = Forecast(estimate)
-        self._started = self._forecast.started
         self.workers = 1
         self.waits: Callable[[], Mapping[str, int]] = dict
         """How many cases on this machine wait, by what for."""
@@ -51,7 +50,7 @@ class Progress:
 
         def break_silences() -> None:
             while not over.wait(_SECONDS_BETWEEN_LINES):
-                if self._started:
+                if self._forecast.started:
                     self._show(_LONGEST_SILENCE)
 
         if not self._config.getoption("usepdb", False):
@@ -65,16 +64,17 @@ class Progress:
     # Before pytest starts the case's own line, and after it has ended the last one's.
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self, nodeid: str) -> None:
+        started = self._forecast.started
         if nodeid in self._ledger.selected:
-            self._started.setdefault(nodeid, time.monotonic())
-        have_all_begun = len(self._started) == min(self.workers, len(self._ledger.unfinished))
+            started.setdefault(nodeid, time.monotonic())
+        have_all_begun = len(started) == min(self.workers, len(self._ledger.unfinished))
         if self._forecast.knows_the_pace or have_all_begun:
             self._show()
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
         # At the tail nothing more starts.
-        if self._started and len(self._started) == len(self._ledger.unfinished):
+        if 0 < len(self._forecast.started) == len(self._ledger.unfinished):
             self._show()
 
     def pytest_report_teststatus(
@@ -105,6 +105,6 @@ class Progress:
                 say(self._config, self._line(now, unfinished), cyan=True)
 
     def _line(self, now: float, unfinished: list[str]) -> str:
-        total = len(self._ledger.selected)
+        total, running = len(self._ledger.selected), len(self._forecast.started)
         left = self._forecast.seconds_left(now, unfinished, self.workers)
-        return progress(total - len(unfinished), len(self._started), total, left, self.waits())
+        return progress(total - len(unfinished), running, total, left, self.waits())
