@@ -73,15 +73,36 @@ def test_a_margin_is_given_up_before_neighbours_are_sent_away():
     assert not first.grant.is_last
 
 
-def test_a_case_that_needs_the_whole_card_closes_it_until_the_others_are_done():
+def test_a_case_that_needs_the_whole_card_closes_it_once_those_before_it_are_done():
     admission = Admission(16, 100 * GIB)
-    large, other = admitted(admission, 2, {0: 80})
+    large, long = admitted(admission, 2, {0: 80})
     assert ask(admission, large, 100) == []
+    (newcomer,) = admitted(admission, 1, {0: 80})
+    assert ask(admission, newcomer, 5) == [newcomer]
+    admission.leave(long)
     assert admitted(admission, 1, {0: 80}) == []
-    assert ask(admission, other, 5) == [other]
-    admission.leave(other)
+    admission.leave(newcomer)
     assert admission.advance() == [large]
     assert (large.grant.is_last, large.shared_card) == (True, False)
+
+
+def test_two_that_need_the_whole_card_do_not_keep_it_open_for_each_other():
+    admission = Admission(16, 100 * GIB)
+    first, second, other = admitted(admission, 3, {0: 80})
+    assert ask(admission, first, 100) == ask(admission, second, 100) == []
+    (newcomer,) = admitted(admission, 1, {0: 80})
+    admission.leave(other)
+    assert admitted(admission, 1, {0: 80}) == []
+    admission.leave(newcomer)
+    assert admission.advance() == [first]
+
+
+def test_a_case_that_waits_with_its_results_on_the_card_closes_it_at_once():
+    admission = Admission(16, 100 * GIB)
+    large, _ = admitted(admission, 2, {0: 80})
+    assert ask(admission, large, 60) == [large]
+    assert ask(admission, large, 30, kept=50) == []
+    assert admitted(admission, 1, {0: 80}) == []
 
 
 def test_of_two_that_block_each_other_in_the_middle_one_starts_again():

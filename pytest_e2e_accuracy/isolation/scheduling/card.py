@@ -25,6 +25,8 @@ class Card:
         self.members: list[Ticket] = []
         """Those with a context."""
         self.turns: Queue[Ticket] = Queue(self._fit, PATIENCE)
+        self._elders: dict[Ticket, set[Ticket]] = {}
+        """The members at the time of each one's last request."""
         self._size = size
         self._context = CONTEXT
         self._foreign = 0
@@ -38,7 +40,10 @@ class Card:
 
     def has_room_for(self, tickets: Sequence[Ticket]) -> bool:
         stuck = sum(ticket.stuck for ticket in tickets)
-        needs = [ticket.card_bytes + stuck - ticket.stuck for ticket in tickets]
+        needs = [
+            0 if self._waits_for_elders(ticket) else ticket.card_bytes + stuck - ticket.stuck
+            for ticket in tickets
+        ]
         # A case that only another program keeps out waits for it to go, while the others work.
         needs = [0 if self.capacity - self._context < need < self._most else need for need in needs]
         return has_room(self.capacity, needs, self._context)
@@ -49,6 +54,7 @@ class Card:
         self.release(ticket, holding)
         ticket.wanted, ticket.least = wanted, min(least, self._most - ticket.kept)
         ticket.card_bytes = max(ticket.card_bytes, ticket.kept + ticket.least)
+        self._elders[ticket] = set(self.members)
         self.turns.join(ticket, urgent=in_the_middle)
 
     def release(self, ticket: Ticket, holding: Holding) -> None:
@@ -61,6 +67,7 @@ class Card:
 
     def leave(self, ticket: Ticket) -> None:
         self.turns.drop(ticket)
+        self._elders.pop(ticket, None)
         if ticket in self.members:
             self.members.remove(ticket)
 
@@ -76,6 +83,13 @@ class Card:
     def _most(self) -> int:
         """For a case that has the card to itself."""
         return int(self._size * USABLE_SHARE) - self._context
+
+    def _waits_for_elders(self, ticket: Ticket) -> bool:
+        """While their contexts keep it out anyway, a newcomer costs it nothing."""
+        if ticket not in self.turns.waiting or ticket.kept > _NEXT_TO_NOTHING:
+            return False
+        elders = self._elders[ticket].intersection(self.members).difference(self.turns.waiting)
+        return ticket.least + (1 + len(elders)) * self._context > self.capacity
 
     def _room(self, keeping: Sequence[Ticket]) -> int:
         return self.capacity - len(self.members) * self._context - sum(t.kept for t in keeping)
