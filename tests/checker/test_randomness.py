@@ -103,6 +103,19 @@ def test_a_draw_that_is_written_to_another_tensor_is_used():
     assert found == [False, True, True, True, True]
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_dropout_that_is_written_to_another_tensor_is_live(backend):
+    def writing(model, x):
+        result = model.linear(x).clone()
+        result.add_(F.dropout(model.linear(x * 2), 0.1))
+        result[0] = F.dropout(model.linear(x[1]), 0.3)
+        return result
+
+    attempt = train(writing, backend)
+    assert (attempt.status, attempt.dropout, attempt.notes) == ("pass", "live", ())
+    assert attempt.compilation["live_dropouts"] == 2
+
+
 def test_a_backward_kernel_that_ignores_its_mask_fails():
     def ignore_masks(graph):
         for node in graph.find_nodes(op="placeholder"):

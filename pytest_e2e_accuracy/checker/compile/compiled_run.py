@@ -14,8 +14,8 @@ from pytest_e2e_accuracy.checker.compile.compilation import Tally
 from pytest_e2e_accuracy.checker.model.instance import Observation
 from pytest_e2e_accuracy.checker.model.quantised import is_quantised
 from pytest_e2e_accuracy.checker.plan import Plan
-from pytest_e2e_accuracy.checker.randomness.dropout_sites import target_name
 from pytest_e2e_accuracy.checker.randomness.tape import Tape
+from pytest_e2e_accuracy.checker.randomness.usage import target_name
 from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof
 from pytest_e2e_accuracy.torch_compat import dynamo
 

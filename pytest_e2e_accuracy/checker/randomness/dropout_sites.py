@@ -10,6 +10,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
+from pytest_e2e_accuracy.checker.randomness.usage import target_name, used_nodes
+
 # Not zero, which would take the dropout, and so the user's kernels, out of the graph. Nor so small
 # that the scale is exactly 1, which Inductor removes before its attention patterns look for it.
 VANISHING_RATE = 2.0**-50
@@ -77,7 +79,7 @@ def plan_dropout(module: fx.GraphModule, *, live: bool) -> list[Site]:
 
 
 def _plan(module: fx.GraphModule, live: bool) -> Iterator[Site]:
-    used = _used_nodes(module.graph)
+    used = used_nodes(module.graph)
     rewritten = False
     for node in module.graph.nodes:
         rate = None
@@ -102,18 +104,6 @@ def _plan(module: fx.GraphModule, live: bool) -> Iterator[Site]:
             rewritten = True
     if rewritten:
         module.recompile()
-
-
-def _used_nodes(graph: fx.Graph) -> set[fx.Node]:
-    used: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if node.op == "output" or not used.isdisjoint(node.users):
-            used.add(node)
-    return used
-
-
-def target_name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
 
 
 def _is_softmax(node: fx.Node) -> bool:

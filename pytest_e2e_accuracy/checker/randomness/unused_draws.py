@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx
 
-from pytest_e2e_accuracy.checker.randomness.dropout_sites import target_name
+from pytest_e2e_accuracy.checker.randomness.usage import is_in_place, target_name, used_nodes
 
 _DRAWS = re.compile(r"bernoulli_?|uniform_|normal_?|randn?(_like)?|randint(_like)?")
-_IN_PLACE = re.compile(r".*[a-z\d]_|i(add|sub|mul|truediv|floordiv|pow|mod|and|or|xor)|setitem")
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,9 @@ class DrawSite:
 
 
 def draw_sites(graph: fx.Graph) -> list[DrawSite]:
-    draws = (node for node in graph.nodes if node.op.startswith("call") and _is_a_draw(node))
-    return [DrawSite(tuple(node.meta["example_value"].shape), _is_used(node)) for node in draws]
+    draws = [node for node in graph.nodes if node.op.startswith("call") and _is_a_draw(node)]
+    used = used_nodes(graph).union(filter(_fills_a_shared_tensor, draws))
+    return [DrawSite(tuple(node.meta["example_value"].shape), node in used) for node in draws]
 
 
 def _is_a_draw(node: fx.Node) -> bool:
@@ -33,19 +33,8 @@ def _is_a_draw(node: fx.Node) -> bool:
     )
 
 
-def _is_used(draw: fx.Node) -> bool:
-    """Writing to a tensor that the draw did not make counts as a use."""
-    reached, pending = {draw}, [draw]
-    if _IN_PLACE.fullmatch(target_name(draw)):
-        target = draw.all_input_nodes[0]
-        if "empty" not in target_name(target) or len(target.users) > 1:
-            return True
-    while pending:
-        source = pending.pop()
-        for user in source.users:
-            writes_elsewhere = _IN_PLACE.fullmatch(target_name(user)) and user.args[:1] != (source,)
-            if user.op == "output" or "out" in user.kwargs or writes_elsewhere:
-                return True
-            pending += [] if user in reached else [user]
-            reached.add(user)
-    return False
+def _fills_a_shared_tensor(draw: fx.Node) -> bool:
+    if not is_in_place(draw):
+        return False
+    target = draw.all_input_nodes[0]
+    return "empty" not in target_name(target) or len(target.users) > 1
