@@ -31,7 +31,8 @@ class Formula(nn.Module):
         self.weights = nn.ParameterList(part for part in parts if isinstance(part, Tensor))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.function(x, *self.layers, *self.weights)
+        # torch 2.11's Dynamo cannot unpack the list itself.
+        return self.function(x, *self.layers, *self.weights.parameters())
 
 
 def _by_channel(value: float) -> Tensor:
