@@ -1,6 +1,6 @@
 """Records a night once, and replays it against fake cards.
 
-python -m benchmarks.night record RESULTS.json...   writes the recording, peaks and durations
+python -m benchmarks.night record RESULTS.json...   updates the recording, peaks and durations
 python -m benchmarks.night replay
 python -m benchmarks.night before                   the design that this one replaced
 """
@@ -19,7 +19,7 @@ _CORES_AND_HOST_GIB = {1: (16, 120), 2: (32, 240), 8: (64, 480)}
 
 
 def record(files: list[Path]) -> None:
-    records = recording.of_results(files)
+    records = recording.of_results(files, recording.read())
     recording.write(records)
     shipping.write_peaks(records)
     shipping.write_times(records)

@@ -40,9 +40,10 @@ Night = dict[str, list[Recorded]]
 """By id, the case at each size at which it was recorded."""
 
 
-def of_results(files: Iterable[Path]) -> list[Recorded]:
-    """A later file wins. Each case also gets smaller records, for cards that need them."""
-    found: dict[tuple[str, str], Recorded] = {}
+def of_results(files: Iterable[Path], earlier: Night) -> list[Recorded]:
+    """The latest run at each size wins. Each case also gets smaller records, for small cards."""
+    ran = (record for records in earlier.values() for record in records if not record.is_scaled)
+    found = {(record.case.id, record.case.size): record for record in ran}
     for result in (result for file in files for result in read_run(file).results):
         attempt, case = result.decisive, replace(result.case, suite="huggingface")
         if attempt.findings and attempt.reference_device != "cpu":

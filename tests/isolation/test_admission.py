@@ -105,6 +105,38 @@ def test_a_case_that_waits_with_its_results_on_the_card_closes_it_at_once():
     assert admitted(admission, 1, {0: 80}) == []
 
 
+def busy_card(served=20):
+    admission = Admission(16, 100 * GIB)
+    for ticket in admitted(admission, served, {0: 80}):
+        admission.leave(ticket)
+    return admission, admitted(admission, 16, {0: 80})
+
+
+def test_a_large_case_compiles_beside_a_busy_cards_others_and_closes_it_for_its_large_turn():
+    admission, others = busy_card()
+    (large,) = admitted(admission, 1, {0: 80}, card_gib=70)
+    assert ask(admission, large, 25) == [large]
+    others += admitted(admission, 1, {0: 80})
+    assert len(others) == 17
+    assert ask(admission, large, 60) == [large]
+    assert admitted(admission, 1, {0: 80}) == []
+
+
+def test_large_cases_come_early_only_as_far_as_they_fit_together():
+    admission, others = busy_card()
+    large = admitted(admission, 5, {0: 80}, card_gib=75)
+    assert len(large) == 2
+    assert [ask(admission, ticket, 75) for ticket in large] == [[], []]
+    for ticket in others:
+        admission.leave(ticket)
+    assert admission.advance() == large[:1]
+
+
+def test_a_large_case_does_not_come_early_at_the_start_of_a_run():
+    admission, _ = busy_card(served=0)
+    assert admitted(admission, 1, {0: 80}, card_gib=70) == []
+
+
 def test_of_two_that_block_each_other_in_the_middle_one_starts_again():
     admission = Admission(16, 100 * GIB)
     more, less = admitted(admission, 2, {0: 80})
@@ -197,3 +229,26 @@ def test_a_case_waits_for_the_kernels_of_its_kin_while_there_is_time():
     assert order.choose([kin, *[other] * 3], [first]) == 1
     assert order.choose([kin, *[other] * 3], [other]) == 0
     assert order.choose([kin, other], [first]) == 0
+
+
+def test_a_few_cases_that_need_most_of_a_card_wait_for_the_end():
+    order, crowding, usual = Order(20, cards=[80 * GIB]), Demand(100, 0, 70 * GIB), Demand(20)
+    assert order.choose([crowding, crowding, *[usual] * 100], []) == 2
+    assert order.choose([crowding, crowding, *[usual] * 20], []) == 0
+    assert order.choose([crowding], []) == 0
+
+
+def test_many_cases_that_need_most_of_a_card_go_first():
+    order, crowding, usual = Order(20, cards=[80 * GIB]), Demand(100, 0, 70 * GIB), Demand(20)
+    assert order.choose([*[crowding] * 12, *[usual] * 100], []) == 0
+    assert order.choose([*[crowding] * 6, *[usual] * 100], [crowding] * 6) == 0
+
+
+def test_a_case_that_needs_most_of_a_card_starts_at_once_if_it_outlasts_the_others():
+    order, long = Order(20, cards=[80 * GIB]), Demand(600, 0, 70 * GIB)
+    assert order.choose([long, *[Demand(20)] * 100], []) == 0
+
+
+def test_a_full_host_does_not_bring_the_end_forward():
+    order, large = Order(20, 100 * GIB, [80 * GIB]), Demand(20, 60 * GIB)
+    assert order.choose([Demand(100, GIB, 70 * GIB), *[large] * 100], [large]) == 1

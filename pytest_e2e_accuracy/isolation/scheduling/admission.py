@@ -69,7 +69,7 @@ class Admission:
         answered, self._let_through = self._let_through, []
         for ticket in self._door.advance():
             if ticket.card is not None:
-                self._cards[ticket.card].members.append(ticket)
+                self._cards[ticket.card].join(ticket)
             answered.append(ticket)
         for ticket in answered:
             # The same to the end: a thread count decides the order of sums, and so the rounding.

@@ -10,6 +10,8 @@ from pytest_e2e_accuracy.supervision import CONTEXT, USABLE_SHARE, Grant, Holdin
 
 PATIENCE = 800
 """Emptying a card for a large turn idles many cores, and room often comes about by itself."""
+_BUSY = 12
+"""Cases on a card. Sending so many away before a large case has compiled idles too many cores."""
 _LEAST_SHARE_FOR_TURNS = 0.3
 _NEXT_TO_NOTHING = 128 * 2**20
 
@@ -27,6 +29,9 @@ class Card:
         self.turns: Queue[Ticket] = Queue(self._fit, PATIENCE)
         self._elders: dict[Ticket, set[Ticket]] = {}
         """The members at the time of each one's last request."""
+        self._early: set[Ticket] = set()
+        """Those that came before there was room for their large turns, and have asked for none."""
+        self._served = 0
         self._size = size
         self._context = CONTEXT
         self._foreign = 0
@@ -39,14 +44,21 @@ class Card:
         return int(min(self._size, self._total - self._foreign) * USABLE_SHARE)
 
     def has_room_for(self, tickets: Sequence[Ticket]) -> bool:
+        """For the last of them, beside the others."""
         stuck = sum(ticket.stuck for ticket in tickets)
-        needs = [
-            0 if self._waits_for_elders(ticket) else ticket.card_bytes + stuck - ticket.stuck
-            for ticket in tickets
-        ]
+        needs = {ticket: ticket.card_bytes + stuck - ticket.stuck for ticket in tickets}
         # A case that only another program keeps out waits for it to go, while the others work.
-        needs = [0 if self.capacity - self._context < need < self._most else need for need in needs]
-        return has_room(self.capacity, needs, self._context)
+        kept_out = {t for t in tickets if self.capacity - self._context < needs[t] < self._most}
+        passed = kept_out | self._early | {*filter(self._waits_for_elders, tickets)}
+        if self._may_come_early([*needs.values()]):
+            passed.add(tickets[-1])
+        counted = [0 if ticket in passed else needs[ticket] for ticket in tickets]
+        return has_room(self.capacity, counted, self._context)
+
+    def join(self, ticket: Ticket) -> None:
+        self.members.append(ticket)
+        if self._is_cramped(ticket.card_bytes, len(self.members)):
+            self._early.add(ticket)
 
     def ask(self, ticket: Ticket, wanted: int, least: int, holding: Holding) -> None:
         # A case in the middle of its work holds memory while it waits.
@@ -55,6 +67,8 @@ class Card:
         ticket.wanted, ticket.least = wanted, min(least, self._most - ticket.kept)
         ticket.card_bytes = max(ticket.card_bytes, ticket.kept + ticket.least)
         self._elders[ticket] = set(self.members)
+        if 2 * (ticket.kept + ticket.least) > ticket.card_bytes:
+            self._early.discard(ticket)
         self.turns.join(ticket, urgent=in_the_middle)
 
     def release(self, ticket: Ticket, holding: Holding) -> None:
@@ -68,8 +82,10 @@ class Card:
     def leave(self, ticket: Ticket) -> None:
         self.turns.drop(ticket)
         self._elders.pop(ticket, None)
+        self._early.discard(ticket)
         if ticket in self.members:
             self.members.remove(ticket)
+            self._served += 1
 
     def advance(self) -> list[Ticket]:
         """Those whose wait for a turn is over."""
@@ -83,6 +99,19 @@ class Card:
     def _most(self) -> int:
         """For a case that has the card to itself."""
         return int(self._size * USABLE_SHARE) - self._context
+
+    def _may_come_early(self, needs: Sequence[int]) -> bool:
+        """Those that must wait for room have to fit together, or they would wait for each other.
+
+        Not at the start of a run: the card is still empty then, and is best kept so for them.
+        """
+        if min(len(needs), self._served) < _BUSY:
+            return False
+        cramped = [need for need in needs if self._is_cramped(need, len(needs))]
+        return bool(cramped) and has_room(self.capacity, cramped, self._context)
+
+    def _is_cramped(self, need: int, contexts: int) -> bool:
+        return not has_room(self.capacity, [need] * contexts, self._context)
 
     def _waits_for_elders(self, ticket: Ticket) -> bool:
         """While their contexts keep it out anyway, a newcomer costs it nothing."""

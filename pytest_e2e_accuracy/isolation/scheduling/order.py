@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from pytest_e2e_accuracy.case import Case
@@ -14,6 +15,8 @@ from pytest_e2e_accuracy.supervision import CONTEXT, MARGIN_TO_FIT, USABLE_SHARE
 
 _MARGIN_ON_HOST = 1.1
 _MARGIN_ON_TIME = 1.5
+_SHARE_BEFORE_LARGE_TURNS = 0.7
+"""Of a case's time, that in which it builds and compiles."""
 
 
 class Demand(NamedTuple):
@@ -52,7 +55,7 @@ class Order:
         """Lower goes first.
 
         Cases that leave room for few contexts cost least together, and at the start, when no card
-        has to be emptied for them.
+        has to be emptied for them. `choose` keeps them for the end if they are few.
         """
         if not self.cards:
             return 0, -demand.seconds
@@ -61,13 +64,15 @@ class Order:
         return company, -demand.seconds
 
     def choose(self, pending: Sequence[Demand], running: Sequence[Demand]) -> int:
-        """The position of the first pending case that the host has memory for, or else 0.
+        """The position of the first case that is due, if possible one that the host has room for.
 
         Side by side, two cases of a family would each compile the kernels that they could share.
         So the second waits, while there is other work and time enough to start it later.
         """
-        fitting = self._fitting(pending, running) or [0]
         seconds_left = sum(demand.seconds for demand in pending) / self.workers
+        early = self._too_early(pending, running, seconds_left)
+        due = [n for n in range(len(pending)) if n not in early] or [0]
+        fitting = [n for n in self._fitting(pending, running) if n not in early] or due[:1]
         compiling = {demand.kernels for demand in running if demand.kernels}
 
         def can_wait(demand: Demand) -> bool:
@@ -79,6 +84,20 @@ class Order:
     def is_full(self, pending: Sequence[Demand], running: Sequence[Demand]) -> bool:
         """Whether any case more would have to wait for the host's memory."""
         return bool(running) and not self._fitting(pending, running)
+
+    def _too_early(
+        self, pending: Sequence[Demand], running: Sequence[Demand], seconds_left: float
+    ) -> set[int]:
+        """Cases that leave room for few contexts, if they all fit on a card together.
+
+        At the start they would keep most cores idle. At the end the card empties by itself.
+        """
+        crowding = [*takewhile(self._crowds, pending[: self.workers])]
+        together = [demand.card_bytes for demand in (*crowding, *filter(self._crowds, running))]
+        if not (crowding and has_room(self._capacity, together)):
+            return set()
+        lead_times = (demand.seconds * _SHARE_BEFORE_LARGE_TURNS for demand in crowding)
+        return {n for n, lead_time in enumerate(lead_times) if lead_time < seconds_left}
 
     def _fitting(self, pending: Sequence[Demand], running: Sequence[Demand]) -> list[int]:
         room = self.host_memory * HOST_SHARE - sum(demand.host_bytes for demand in running)
