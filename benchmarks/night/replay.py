@@ -79,6 +79,7 @@ class Outcome:
     spans: dict[str, Span] = field(default_factory=dict)
     events: Counter[str] = field(default_factory=Counter)
     idle: dict[str, float] = field(default_factory=dict)
+    kept_for_the_end: Sequence[str] = ()
 
 
 class Worker:
@@ -125,6 +126,7 @@ class Replay:
             worker = Worker(lambda worker, index: self.clock.start(partial(work, worker, index)))
             scheduler.add_node(worker)
             scheduler.add_node_collection(worker, ids)
+        self.outcome.kept_for_the_end = scheduler.kept_for_the_end
         scheduler.schedule()
         self.clock.run()
         load = self._idle.load()

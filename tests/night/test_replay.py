@@ -7,22 +7,33 @@ import pytest
 
 from benchmarks.night import recording
 from benchmarks.night.replay import Replay, Setting
+from pytest_e2e_accuracy.isolation.scheduling.peaks import least_card
 from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
 from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.supervision import GIB
 
 WHOLE_NIGHT = recording.read()
 SECONDS = {id_: max(record.seconds for record in runs) for id_, runs in WHOLE_NIGHT.items()}
-# No schedule keeps the cores busy beside a case that outlasts one core's share of the night.
-NIGHT = {id_: WHOLE_NIGHT[id_] for id_ in SECONDS if 32 * SECONDS[id_] < sum(SECONDS.values())}
+# No schedule keeps the cores busy beside a case that outlasts one core's share of the night, or
+# beside one whose turns leave no room for their contexts.
+LONG = frozenset(id_ for id_ in SECONDS if 32 * SECONDS[id_] > sum(SECONDS.values()))
+CROWDING = frozenset(
+    id_
+    for id_, runs in WHOLE_NIGHT.items()
+    if max(least_card(record.stages) for record in runs) > 64 * GIB
+)
 
 
 @cache
-def replay(is_whole=False, **setting):
-    night = WHOLE_NIGHT if is_whole else NIGHT
+def replay(without=LONG | CROWDING, **setting):
+    night = {id_: runs for id_, runs in WHOLE_NIGHT.items() if id_ not in without}
     outcome = Replay(night, Setting(**{"noise": 0.1, **setting})).run()
     assert outcome.sizes.keys() == night.keys(), outcome.events
     return outcome
+
+
+def whole(**setting):
+    return replay(without=frozenset(), **setting)
 
 
 def seconds(**setting):
@@ -32,24 +43,30 @@ def seconds(**setting):
 
 def test_a_case_that_outlasts_all_others_is_not_held_up():
     longest = max(SECONDS.values())
-    assert longest < replay(is_whole=True, noise=0).seconds < 1.25 * longest
+    assert longest < whole(noise=0).seconds < 1.25 * longest
+    assert all(replay(without=CROWDING, seed=seed).seconds < 1.25 * longest for seed in range(3))
 
 
 def test_the_replay_takes_as_long_as_the_night_did_on_the_card():
-    outcome = replay(is_whole=True, noise=0)
-    assert (outcome.seconds, outcome.busy) == pytest.approx((675, 0.68), rel=0.1)
+    """There, up to the end of the last case but one."""
+    outcome = whole(noise=0)
+    assert (outcome.seconds, outcome.busy) == pytest.approx((762, 0.78), rel=0.1)
 
 
 def test_one_large_card_keeps_the_cores_busy_while_there_are_cases_for_them():
     """About one seed in four falls short."""
-    outcomes = [replay(is_whole=True, seed=seed) for seed in range(7)]
+    outcomes = [replay(without=CROWDING, seed=seed) for seed in range(7)]
     assert median(each.busy / (1 - each.idle["cases"]) for each in outcomes) > 0.85
+
+
+def test_cases_that_need_most_of_the_card_add_less_time_than_one_of_them_takes():
+    assert set(whole(noise=0).kept_for_the_end) == CROWDING
+    assert seconds(without=LONG) < seconds() + max(SECONDS[id_] for id_ in CROWDING)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_one_large_card_makes_no_model_smaller(seed):
-    outcome = replay(is_whole=True, seed=seed)
-    assert outcome.seconds < 1.25 * max(SECONDS.values())
+    outcome = whole(seed=seed)
     assert not outcome.events["compiled again"]
     for id_, runs in WHOLE_NIGHT.items():
         assert outcome.sizes[id_] == max(runs, key=lambda r: r.footprint.parameters).case.size
@@ -91,9 +108,10 @@ def test_memory_that_another_program_gives_back_is_used_again(stay):
 
 @pytest.mark.parametrize("share", [0.2, 0.4, 0.6, 0.8])
 def test_the_time_left_is_right_to_a_tenth_of_the_night(share):
-    outcome, durations = replay(is_whole=True, seed=0), load_durations()
+    outcome, durations = whole(seed=0), load_durations()
     now = share * outcome.seconds
     forecast = Forecast(lambda id_: durations.estimate(recording.unsized(WHOLE_NIGHT[id_])))
+    forecast.cores, forecast.kept_for_the_end = Setting().cores, outcome.kept_for_the_end
     for id_, (start, end, waited) in outcome.spans.items():
         if start <= now:
             forecast.started[id_] = start

@@ -98,6 +98,20 @@ def test_a_slow_machine_makes_the_last_case_longer_and_others_waits_do_not(worke
     assert forecast.seconds_left(10, ["longest"], workers=4) == left
 
 
+def test_spare_workers_do_not_shorten_the_time_left():
+    forecast = Forecast(lambda id_: 10)
+    forecast.cores = 4
+    assert forecast.seconds_left(0, list("abcdefghij"), workers=5) == 25
+
+
+def test_a_case_that_is_kept_for_the_end_adds_its_time_until_all_have_begun():
+    forecast = Forecast(SECONDS.get)
+    forecast.kept_for_the_end = ["middle"]
+    assert forecast.seconds_left(0, list(SECONDS), workers=1) == 35 + SECONDS["middle"]
+    forecast.started = dict.fromkeys(SECONDS, 0)
+    assert forecast.seconds_left(0, list(SECONDS), workers=1) == 35
+
+
 def test_an_overdue_case_is_not_said_to_be_about_to_end():
     forecast = Forecast({"hangs": 10, "done": 1000}.get)
     forecast.started |= {"hangs": 800, "done": 0}

@@ -69,10 +69,10 @@ class Order:
         Side by side, two cases of a family would each compile the kernels that they could share.
         So the second waits, while there is other work and time enough to start it later.
         """
-        seconds_left = sum(demand.seconds for demand in pending) / self.workers
-        early = self._too_early(pending, running, seconds_left)
-        due = [n for n in range(len(pending)) if n not in early] or [0]
-        fitting = [n for n in self._fitting(pending, running) if n not in early] or due[:1]
+        later = self.kept_for_the_end(pending, running)
+        due = [n for n in range(len(pending)) if n not in later] or [0]
+        fitting = [n for n in self._fitting(pending, running) if n not in later] or due[:1]
+        seconds_left = self._seconds_left(pending)
         compiling = {demand.kernels for demand in running if demand.kernels}
 
         def can_wait(demand: Demand) -> bool:
@@ -85,10 +85,8 @@ class Order:
         """Whether any case more would have to wait for the host's memory."""
         return bool(running) and not self._fitting(pending, running)
 
-    def _too_early(
-        self, pending: Sequence[Demand], running: Sequence[Demand], seconds_left: float
-    ) -> set[int]:
-        """Cases that leave room for few contexts, if they all fit on a card together.
+    def kept_for_the_end(self, pending: Sequence[Demand], running: Sequence[Demand]) -> set[int]:
+        """The positions of cases that leave room for few contexts, if they all fit on one card.
 
         At the start they would keep most cores idle. At the end the card empties by itself.
         """
@@ -96,8 +94,11 @@ class Order:
         together = [demand.card_bytes for demand in (*crowding, *filter(self._crowds, running))]
         if not (crowding and has_room(self._capacity, together)):
             return set()
-        lead_times = (demand.seconds * _SHARE_BEFORE_LARGE_TURNS for demand in crowding)
-        return {n for n, lead_time in enumerate(lead_times) if lead_time < seconds_left}
+        longest = self._seconds_left(pending) / _SHARE_BEFORE_LARGE_TURNS
+        return {n for n, demand in enumerate(crowding) if demand.seconds < longest}
+
+    def _seconds_left(self, pending: Sequence[Demand]) -> float:
+        return sum(demand.seconds for demand in pending) / self.workers
 
     def _fitting(self, pending: Sequence[Demand], running: Sequence[Demand]) -> list[int]:
         room = self.host_memory * HOST_SHARE - sum(demand.host_bytes for demand in running)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 
 
 class Forecast:
@@ -10,6 +11,9 @@ class Forecast:
         self._estimate = estimate
         self.started: dict[str, float] = {}
         """By id, when each running case began."""
+        self.cores = math.inf
+        """Where there are spare workers, which only fill the waits for a card."""
+        self.kept_for_the_end: Collection[str] = ()
         self._estimated = self._took = self._worked = 0.0
 
     @property
@@ -31,9 +35,16 @@ class Forecast:
         took = self._took + sum(spent for spent, _ in cases)
         pace = took / ((self._estimated + sum(map(min, cases))) or took or 1) or 1.0
         pace_alone = pace * self._worked / self._took if self._took else pace
-        shared = sum(_still_needs(estimate * pace, spent) for spent, estimate in cases) / workers
-        alone = (_still_needs(estimate * pace_alone, spent) for spent, estimate in cases)
-        return max([shared, *alone])
+        with_waits = sum(_still_needs(estimate * pace, spent) for spent, estimate in cases)
+        alone = [_still_needs(estimate * pace_alone, spent) for spent, estimate in cases]
+        shared = max(with_waits / workers, sum(alone) / self.cores)
+        return max([shared + self._tail(unfinished) * pace_alone, *alone])
+
+    def _tail(self, unfinished: Sequence[str]) -> float:
+        """A case that is kept for the end gets its turns only after the others have started."""
+        last = (id_ for id_ in self.kept_for_the_end if id_ in unfinished)
+        have_all_begun = len(unfinished) <= len(self.started)
+        return 0.0 if have_all_begun else max(map(self._estimate, last), default=0.0)
 
 
 def _still_needs(expected: float, spent: float) -> float:

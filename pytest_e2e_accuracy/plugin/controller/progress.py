@@ -35,7 +35,7 @@ class Progress:
     ) -> None:
         self._config = config
         self._ledger = ledger
-        self._forecast = Forecast(estimate)
+        self.forecast = Forecast(estimate)
         self.workers = 1
         self.waits: Callable[[], Mapping[str, int]] = dict
         """How many cases on this machine wait, by what for."""
@@ -50,7 +50,7 @@ class Progress:
 
         def break_silences() -> None:
             while not over.wait(_SECONDS_BETWEEN_LINES):
-                if self._forecast.started:
+                if self.forecast.started:
                     self._show(_LONGEST_SILENCE)
 
         if not self._config.getoption("usepdb", False):
@@ -64,17 +64,17 @@ class Progress:
     # Before pytest starts the case's own line, and after it has ended the last one's.
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        started = self._forecast.started
+        started = self.forecast.started
         if nodeid in self._ledger.selected:
             started.setdefault(nodeid, time.monotonic())
         have_all_begun = len(started) == min(self.workers, len(self._ledger.unfinished))
-        if self._forecast.knows_the_pace or have_all_begun:
+        if self.forecast.knows_the_pace or have_all_begun:
             self._show()
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
         # At the tail nothing more starts.
-        if 0 < len(self._forecast.started) == len(self._ledger.unfinished):
+        if 0 < len(self.forecast.started) == len(self._ledger.unfinished):
             self._show()
 
     def pytest_report_teststatus(
@@ -88,10 +88,10 @@ class Progress:
     def _finished(self, result: Result) -> None:
         # One that stopped early says nothing about the pace of the others.
         is_telling = bool(result.attempts and result.decisive.findings)
-        if is_telling and not self._forecast.knows_the_pace:  # The first corrects the most.
+        if is_telling and not self.forecast.knows_the_pace:  # The first corrects the most.
             self._last_line = -math.inf
         worked = sum(attempt.seconds for attempt in result.attempts) if is_telling else None
-        self._forecast.finish(result.case.id, time.monotonic(), worked)
+        self.forecast.finish(result.case.id, time.monotonic(), worked)
 
     def _show(self, silence: float = _SECONDS_BETWEEN_LINES) -> None:
         with self._lock:
@@ -105,6 +105,6 @@ class Progress:
                 say(self._config, self._line(now, unfinished), cyan=True)
 
     def _line(self, now: float, unfinished: list[str]) -> str:
-        total, running = len(self._ledger.selected), len(self._forecast.started)
-        left = self._forecast.seconds_left(now, unfinished, self.workers)
+        total, running = len(self._ledger.selected), len(self.forecast.started)
+        left = self.forecast.seconds_left(now, unfinished, self.workers)
         return progress(total - len(unfinished), running, total, left, self.waits())

@@ -13,7 +13,7 @@ import pytest
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
 from pytest_e2e_accuracy.isolation.scheduling.peaks import Peaks
-from pytest_e2e_accuracy.isolation.system.limits import usable_memory
+from pytest_e2e_accuracy.isolation.system.limits import usable_cores, usable_memory, workers_for
 from pytest_e2e_accuracy.plugin.controller.progress import say
 from pytest_e2e_accuracy.plugin.controller.session import Controller
 from pytest_e2e_accuracy.plugin.options.table import BRIEFING
@@ -43,6 +43,8 @@ class Distribution:
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         self._workers = self._controller.progress.workers = len(specs)
         self._all_are_local = all(map(_is_local, specs))
+        if self._all_are_local and self._workers <= workers_for(usable_cores(), may_wait=True):
+            self._controller.progress.forecast.cores = usable_cores()
         if local := sum(map(_is_local, specs)):
             self._controller.start_machine(local)
 
@@ -88,7 +90,10 @@ class Distribution:
             case = replace(controller.spec.cases[case_id], device=device)
             return order.demand(case, controller.history.estimate(case_id), peaks)
 
-        return OneAtATime(config, self._workers, order, demand, self._ledger.results.__contains__)
+        has_result = self._ledger.results.__contains__
+        scheduler = OneAtATime(config, self._workers, order, demand, has_result)
+        controller.progress.forecast.kept_for_the_end = scheduler.kept_for_the_end
+        return scheduler
 
     @usage_errors()
     def pytest_xdist_node_collection_finished(self, node: Node, ids: Sequence[str]) -> None:

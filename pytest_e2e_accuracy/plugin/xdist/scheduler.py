@@ -31,6 +31,8 @@ class OneAtATime:
         has_result: Callable[[str], bool],
     ) -> None:
         self.config = config
+        self.kept_for_the_end: list[str] = []
+        """Filled once the cases are known."""
         self._workers = workers
         self._order = order
         self._demand = cache(demand)
@@ -66,6 +68,8 @@ class OneAtATime:
         self._indices[node] = {node_id: index for index, node_id in enumerate(collection)}
         if not self._collections:
             self._pending += sorted(collection, key=lambda id_: self._order.rank(self._demand(id_)))
+            later = self._order.kept_for_the_end(*self._demands())
+            self.kept_for_the_end += (self._pending[position] for position in later)
         self._collections += 1
 
     def schedule(self) -> None:
