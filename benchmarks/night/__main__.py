@@ -57,13 +57,16 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="*")
     parser.add_argument("--seeds", type=int, default=5, help="the median one is shown")
     parser.add_argument("--recording", type=Path, default=recording.RECORDING)
+    parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
     if options.command == "record":
         record(options.results)
+    elif not (night := recording.in_dtype(recording.read(options.recording), options.dtype)):
+        parser.error(f"the recording has no case in {options.dtype}")
     elif options.command == "replay":
-        replay(recording.read(options.recording), options.seeds)
+        replay(night, options.seeds)
     else:
-        collapse(recording.read(options.recording))
+        collapse(night)
 
 
 if __name__ == "__main__":

@@ -115,5 +115,9 @@ def read(path: Path = RECORDING) -> Night:
     return night
 
 
+def in_dtype(night: Night, dtype: str = "bfloat16") -> Night:
+    return {id_: records for id_, records in night.items() if records[0].case.dtype == dtype}
+
+
 def unsized(records: list[Recorded]) -> Case:
     return replace(records[0].case, size="auto")

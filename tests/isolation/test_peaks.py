@@ -68,3 +68,13 @@ def test_a_first_night_has_the_shipped_peaks_even_beside_an_earlier_releases_cac
     old = {f"{case.id} full cuda 0": {"host": 1, "card": 1}}
     assert Peaks(old).of(case)["full"]["peaks"]["reference"] > GIB
     assert Peaks({}).of(replace(case, builder="mine")) == {}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "measured_in"),
+    [("float16", "bfloat16"), ("amp_fp16", "amp_fp16"), ("amp_bf16", "amp_fp16")],
+)
+def test_a_first_night_takes_the_shipped_peaks_of_the_most_alike_dtype(dtype, measured_in):
+    builder = "pytest_e2e_accuracy.suites.huggingface"
+    case = Case("any", "BertForMaskedLM", dtype, builder=builder, device="cuda")
+    assert Peaks({}).of(case)["full"]["dtype"] == measured_in

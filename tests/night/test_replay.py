@@ -12,7 +12,7 @@ from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
 from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.supervision import GIB
 
-WHOLE_NIGHT = recording.read()
+WHOLE_NIGHT = recording.in_dtype(recording.read())
 SECONDS = {id_: max(record.seconds for record in runs) for id_, runs in WHOLE_NIGHT.items()}
 # No schedule keeps the cores busy beside a case that outlasts one core's share of the night, or
 # beside one whose turns leave no room for their contexts.

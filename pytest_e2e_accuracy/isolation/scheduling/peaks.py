@@ -18,6 +18,12 @@ CASE_COLUMNS = ("builder", "model", "dtype", "mode", "size")
 """The file's other columns are in MiB."""
 _SHARED_BY_DRIVERS = 3 * GIB // 4
 """Libraries' pages count towards each process's peak, but are there only once."""
+_SAME_WIDTH = {
+    "bfloat16": "float16",
+    "float16": "bfloat16",
+    "amp_bf16": "amp_fp16",
+    "amp_fp16": "amp_bf16",
+}
 Measured = Mapping[str, int]
 """Bytes on the `host`, the most on the `card`, and what each stage added there."""
 
@@ -70,10 +76,10 @@ class Peaks:
             self._recorded[_key(case, attempt.size)] = peaks_of(attempt)
 
     def of(self, case: Case) -> dict[str, Any]:
-        """By size, this case's own peaks, or else those in another dtype."""
+        """By size, this case's own peaks, or else those in the most alike dtype."""
         found: dict[str, Any] = {}
         for size in SIZES:
-            for dtype in (case.dtype, *DTYPES):
+            for dtype in (case.dtype, _SAME_WIDTH.get(case.dtype, case.dtype), *DTYPES):
                 if size not in found and (peaks := self._find(replace(case, dtype=dtype), size)):
                     found[size] = {"dtype": dtype, "peaks": _for_the_check(case, peaks)}
         return found
