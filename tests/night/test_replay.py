@@ -25,7 +25,7 @@ CROWDING = frozenset(
 
 
 @cache
-def replay(without=LONG | CROWDING, **setting):
+def replay(without=LONG, **setting):
     night = {id_: runs for id_, runs in WHOLE_NIGHT.items() if id_ not in without}
     outcome = Replay(night, Setting(**{"noise": 0.1, **setting})).run()
     assert outcome.sizes.keys() == night.keys(), outcome.events
@@ -61,7 +61,7 @@ def test_one_large_card_keeps_the_cores_busy_while_there_are_cases_for_them():
 
 def test_cases_that_need_most_of_the_card_add_less_time_than_one_of_them_takes():
     assert set(whole(noise=0).kept_for_the_end) == CROWDING
-    assert seconds(without=LONG) < seconds() + max(SECONDS[id_] for id_ in CROWDING)
+    assert seconds() < seconds(without=LONG | CROWDING) + max(SECONDS[id_] for id_ in CROWDING)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -74,7 +74,7 @@ def test_one_large_card_makes_no_model_smaller(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_without_a_case_that_outlasts_all_others_the_cores_finish_together(seed):
-    assert replay(seed=seed).idle["cases"] < 0.1
+    assert replay(without=LONG | CROWDING, seed=seed).idle["cases"] < 0.1
 
 
 def test_a_small_card_gives_every_case_a_result_with_several_at_work():
