@@ -42,8 +42,7 @@ Night = dict[str, list[Recorded]]
 
 def of_results(files: Iterable[Path], earlier: Night) -> list[Recorded]:
     """The latest run at each size wins. Each case also gets smaller records, for small cards."""
-    ran = (record for records in earlier.values() for record in records if not record.is_scaled)
-    found = {(record.case.id, record.case.size): record for record in ran}
+    found = {(record.case.id, record.case.size): record for record in measured(earlier)}
     for result in (result for file in files for result in read_run(file).results):
         attempt, case = result.decisive, replace(result.case, suite="huggingface")
         if attempt.findings and attempt.reference_device != "cpu":
@@ -113,6 +112,10 @@ def read(path: Path = RECORDING) -> Night:
         record = Recorded(case, row["seconds"], row["host"] * MIB, stages, footprint, row["scaled"])
         night.setdefault(case.id, []).append(record)
     return night
+
+
+def measured(night: Night) -> list[Recorded]:
+    return [record for records in night.values() for record in records if not record.is_scaled]
 
 
 def in_dtype(night: Night, dtype: str = "bfloat16") -> Night:

@@ -84,7 +84,7 @@ def test_a_model_that_was_measured_to_fit_is_not_made_smaller(peak_gib, size):
 
 
 def test_the_estimate_is_just_above_what_large_cases_took_on_a_card():
-    ran = [record for runs in recording.read().values() for record in runs if not record.is_scaled]
+    ran = recording.measured(recording.read())
     shares = [
         least_card(record.stages) / estimate(record.case, record.footprint, CARD, CARD)["card"]
         for record in ran

@@ -67,7 +67,7 @@ class Card:
         ticket.wanted, ticket.least = wanted, min(least, self._most - ticket.kept)
         ticket.card_bytes = max(ticket.card_bytes, ticket.kept + ticket.least)
         self._elders[ticket] = set(self.members)
-        if 2 * (ticket.kept + ticket.least) > ticket.card_bytes:
+        if 2 * (ticket.kept + ticket.least) > ticket.card_bytes:  # Its large turns have begun.
             self._early.discard(ticket)
         self.turns.join(ticket, urgent=in_the_middle)
 

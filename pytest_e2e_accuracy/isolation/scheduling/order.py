@@ -70,8 +70,8 @@ class Order:
         So the second waits, while there is other work and time enough to start it later.
         """
         later = self.kept_for_the_end(pending, running)
-        due = [n for n in range(len(pending)) if n not in later] or [0]
-        fitting = [n for n in self._fitting(pending, running) if n not in later] or due[:1]
+        first_due = next((n for n in range(len(pending)) if n not in later), 0)
+        fitting = [n for n in self._fitting(pending, running) if n not in later] or [first_due]
         seconds_left = self._seconds_left(pending)
         compiling = {demand.kernels for demand in running if demand.kernels}
 

@@ -78,8 +78,9 @@ class Peaks:
     def of(self, case: Case) -> dict[str, Any]:
         """By size, this case's own peaks, or else those in the most alike dtype."""
         found: dict[str, Any] = {}
+        dtypes = dict.fromkeys((case.dtype, _SAME_WIDTH.get(case.dtype, case.dtype), *DTYPES))
         for size in SIZES:
-            for dtype in (case.dtype, _SAME_WIDTH.get(case.dtype, case.dtype), *DTYPES):
+            for dtype in dtypes:
                 if size not in found and (peaks := self._find(replace(case, dtype=dtype), size)):
                     found[size] = {"dtype": dtype, "peaks": _for_the_check(case, peaks)}
         return found

@@ -43,8 +43,9 @@ class Distribution:
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         self._workers = self._controller.progress.workers = len(specs)
         self._all_are_local = all(map(_is_local, specs))
-        if self._all_are_local and self._workers <= workers_for(usable_cores(), may_wait=True):
-            self._controller.progress.forecast.cores = usable_cores()
+        cores = usable_cores()
+        if self._all_are_local and self._workers <= workers_for(cores, may_wait=True):
+            self._controller.progress.forecast.cores = cores
         if local := sum(map(_is_local, specs)):
             self._controller.start_machine(local)
 
