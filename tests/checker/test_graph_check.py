@@ -76,6 +76,22 @@ def test_half_a_percent_fails_in_its_place_though_no_key_shows_it(direction, tar
     assert place.error > 100 * place.allowed
 
 
+class PicksThenBreaks(nn.Module):
+    def forward(self, x):
+        order = x.sin().argsort()
+        torch._dynamo.graph_break()
+        return x.gather(-1, order).tanh()
+
+
+def test_a_graph_that_returns_whole_numbers_is_not_blamed_for_a_later_one():
+    def change(graph):
+        if "tanh" in str(graph):
+            scaling(aten.tanh.default, 0)(graph)
+
+    attempt = in_training(PicksThenBreaks(), torch.randn(32, 16), backend=handing_over(change))
+    assert [place.operators for place in attempt.places] == [("aten.tanh",)]
+
+
 def test_under_autocast_no_shadow_of_a_cast_weight_outlasts_its_layer(monkeypatch):
     keep, alive = Shadows._keep, []
 

@@ -45,23 +45,28 @@ class Traces:
 
     def divergence(self, direction: str) -> tuple[str, tuple[str, ...]]:
         """The module and the operators."""
-        for graph, marks in self._of_graphs:
-            if graph.direction == direction and (nodes := self._first_unsound(graph, marks)):
-                return graph.module_of(nodes), operators_of(nodes)
+        traced = [each for each in self._of_graphs if each[0].direction == direction]
+        # Whole numbers have no mark, so they would always look unsound.
+        for is_suspect in (_has_floats, lambda result: True):
+            for graph, marks in traced:
+                results = {*inductor.visible_outputs(graph.module), *graph.changes_to_inputs}
+                if nodes := self._first_unsound(graph, marks, set(filter(is_suspect, results))):
+                    return graph.module_of(nodes), operators_of(nodes)
         return "", ()
 
     def _is_the_models(self, mark: float) -> bool:
         nearest = bisect.bisect(self._of_model, mark * (1 - _ALIKE))
         return any(each <= mark * (1 + _ALIKE) for each in self._of_model[nearest : nearest + 1])
 
-    def _first_unsound(self, graph: FinalGraph, marks: dict[fx.Node, float]) -> list[fx.Node]:
+    def _first_unsound(
+        self, graph: FinalGraph, marks: dict[fx.Node, float], results: set[Any]
+    ) -> list[fx.Node]:
         """Many right values, such as a norm's parts, only lead to one of the model's."""
-        varying = {node for node in graph.inputs if _is_float(node.meta.get("val"))}
+        varying = {node for node in graph.inputs if _has_floats(node)}
         for node in marks:
             if not varying.isdisjoint(node.all_input_nodes):
                 varying.add(node)
         sound = {node for node, mark in marks.items() if mark and self._is_the_models(mark)}
-        results = {*inductor.visible_outputs(graph.module), *graph.changes_to_inputs}
         spoilt: dict[fx.Node, int] = {}
         """A bit for each unsound node that it leads to."""
         for node in reversed(marks):
@@ -75,7 +80,8 @@ class Traces:
         return sorted(suspects or spoilt, key=lambda node: -spoilt[node].bit_count())[:1]
 
 
-def _is_float(value: Any) -> bool:
+def _has_floats(node: Any) -> bool:
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
