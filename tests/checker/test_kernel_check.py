@@ -103,6 +103,25 @@ def test_a_backend_that_gives_inductor_only_some_graphs_is_not_proved():
     assert but_for(torch.sin) == ("pass", "")
 
 
+def test_a_graph_that_computes_nothing_does_not_hide_a_fault_in_another(tmp_path):
+    class Breaking(nn.Module):
+        def forward(self, x):
+            x = x.tanh()
+            torch._dynamo.graph_break()
+            return x.contiguous()
+
+    case, planter = (
+        Case("", "", "bfloat16", "inference", device=DEVICE),
+        Planter(DEVICE, {"graph": 1}),
+    )
+    plan = sweep.plan_of(case, Workload(Breaking(), (torch.randn(32, 16),)))
+    with planter.planting(), sweep.one_compilation(case, tmp_path) as compiler:
+        sound = compiler.run_and_prove(plan)
+        assert (sound.counts["graphs"], sound.proof.is_whole) == (2, True)
+        with planter.switched_on(*planter.sites):
+            assert [place.part for place in compiler.run_and_prove(plan).proof.places] == ["graph"]
+
+
 @torch.library.custom_op("kernel_check::halved", mutates_args=())
 def halved(x: torch.Tensor) -> torch.Tensor:
     return x / 2

@@ -18,11 +18,12 @@ from pytest_e2e_accuracy.checker.randomness.tape import Tape
 from pytest_e2e_accuracy.checker.randomness.usage import target_name
 from pytest_e2e_accuracy.result import NO_PROOF, Finding, Proof
 from pytest_e2e_accuracy.torch_compat import dynamo
+from pytest_e2e_accuracy.torch_compat.recompiles import CompileId, current_compile_id
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """What a variant needs to know of a graph that Dynamo captured."""
+    """What a variant or a proof needs to know of a graph that Dynamo captured."""
 
     operators: Counter[str]
     inputs: list[tuple[tuple[int, ...], tuple[int, ...]]]
@@ -31,6 +32,7 @@ class Graph:
     is_bucket: bool
     quantised: int
     """Operators on quantised weights, or that quantise to float8 as they train."""
+    compile_id: CompileId | None
 
     @classmethod
     def of(cls, graph: fx.GraphModule, example_inputs: list[Any]) -> Graph:
@@ -44,7 +46,14 @@ class Graph:
             dynamo.has_symbolic_input(graph.graph),
             dynamo.is_ddp_piece(graph),
             _quantised_operators(graph.graph, example_inputs),
+            current_compile_id(),
         )
+
+    def is_one_size_of(self, other: Graph) -> bool:
+        """The other is the same code, compiled for any size."""
+        ours, theirs = self.compile_id, other.compile_id
+        is_same_frame = ours is not None and theirs is not None and ours.frame == theirs.frame
+        return is_same_frame and other.is_dynamic and self.operators <= other.operators
 
 
 def _quantised_operators(graph: fx.Graph, example_inputs: list[Any]) -> int:

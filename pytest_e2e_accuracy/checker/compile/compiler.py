@@ -103,7 +103,7 @@ class Compiler:
         for name, lines in prover.evidence.items():
             if lines:
                 self._backend.save(name, "\n".join([*lines, ""]))
-        return replace(compiled, proof=proof)
+        return replace(compiled, proof=proof, plan=compiled.plan.with_notes(prover.note))
 
     def _run_replayable(self, plan: Plan) -> CompiledRun:
         """Keeps as much of the user's own compilation as still lets the other runs draw alike."""

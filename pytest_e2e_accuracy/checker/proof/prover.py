@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
-
-import torch
 
 from pytest_e2e_accuracy.checker.compile.compiled_run import CompiledRun, Graph
 from pytest_e2e_accuracy.checker.hardware.troubles import is_out_of_memory, is_the_cards
 from pytest_e2e_accuracy.checker.hardware.turns import Turns
-from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
 from pytest_e2e_accuracy.checker.proof.graph_check import GraphCheck
 from pytest_e2e_accuracy.checker.proof.kernel_check import KernelCheck
-from pytest_e2e_accuracy.checker.proof.runnable import Handovers, StandIn
+from pytest_e2e_accuracy.checker.proof.repeated_calls import (
+    COMPILED_ANEW,
+    CompiledInstance,
+    RepeatedCalls,
+)
+from pytest_e2e_accuracy.checker.proof.runnable import Handovers
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError
 from pytest_e2e_accuracy.result import Finding, Proof, Verdict
 
-CompiledInstance = Callable[[int, set[Graph]], Instance]
-"""A new copy of the model after so many steps, compiled, which adds the graphs that it runs."""
-_COMPILED_ANEW = "a second copy of the model would be compiled anew"
+_MISSED_A_SIZE = (
+    "Some sizes depend on rounding, so the check of the graphs did not reach one that is for a"
+    " fixed size. It judged the same code's graph for any size."
+)
 
 
 class Prover:
@@ -33,13 +35,15 @@ class Prover:
         self._handovers, self._instance, self._turns = handovers, instance, turns
         self.evidence: dict[str, list[str]] = {}
         """By a file's name, its lines."""
+        self.note = ""
+        self._with_kernels_run: set[Graph] = set()
 
     def prove(self) -> Proof:
         if obstacle := self._obstacle():
             return Proof(gap=obstacle)
         proof = self._of_both()
         may_need_earlier_calls = not self._plan.keeps_state and any(self._calls_with_new_graphs())
-        if proof.gap == _COMPILED_ANEW and may_need_earlier_calls:
+        if proof.gap == COMPILED_ANEW and may_need_earlier_calls:
             # A table that the first call fills changes no result, but leads to other graphs.
             self._plan = replace(self._plan, keeps_state=True)
             return self._of_both()
@@ -87,15 +91,14 @@ class Prover:
         return Proof(gap=gap)
 
     def _of_kernels(self) -> Proof:
-        check = KernelCheck(self._plan)
+        check, repeat = KernelCheck(self._plan), self._repeated_calls()
         for call in self._calls_with_new_graphs():
             try:
-                self._call(call, lambda instance: nullcontext(), check)
-                # Inductor gets every graph, and keeps back only those that compute nothing.
-                if self._plan.compilation.backend != "inductor":
-                    self._require_all_graphs(call)
+                repeat(call, lambda instance: nullcontext(), check)
+                repeat.require_all_graphs(call)
             except OutOfReachError as error:
                 check.gaps.append(str(error))
+        self._with_kernels_run = repeat.reached
         self.evidence["wrong_kernels.txt"] = check.evidence
         resolution, gap = _median_resolution(check.findings), next(iter(check.gaps), "")
         return Proof(None, resolution, check.calls, check.judged, tuple(check.places), gap)
@@ -104,25 +107,22 @@ class Prover:
         plan = self._plan
         if plan.compilation.freezes_weights and not plan.calls[0].training:
             raise OutOfReachError("frozen weights are folded in their own dtype")
-        check = GraphCheck(plan, self._compiled.tapes, self._call)
+        repeat = self._repeated_calls(self._with_kernels_run)
+        check = GraphCheck(plan, self._compiled.tapes, repeat)
         for call in self._calls_with_new_graphs():
             check.judge(call)
             if check.places:
-                self._require_all_graphs(call)
+                repeat.require_all_graphs(call)
                 self.evidence["wrong_graph.txt"] = check.evidence
                 break
         unchecked = sum(finding.verdict is Verdict.UNCHECKED for finding in check.findings)
         if 2 * unchecked >= len(check.findings) and not check.places:
             raise OutOfReachError("most keys of the graphs could not be judged")
+        self.note = _MISSED_A_SIZE if repeat.missed - repeat.reached else ""
         return Proof(_median_resolution(check.findings), places=tuple(check.places))
 
-    def _require_all_graphs(self, call: int) -> None:
-        """Other code has no kernels to judge. It may leave no shadows, which looks like a fault."""
-        ran, seen = self._handovers.ran, self._compiled.observations[call].values()
-        forward = sum(not runnable.is_backward for runnable in ran)
-        lacks_backward = forward == len(ran) and any(each.kind == "gradient" for each in seen)
-        if forward < len(self._compiled.graphs_by_call[call]) or lacks_backward:
-            raise OutOfReachError("the backend hands over only some of its graphs")
+    def _repeated_calls(self, reached: Set[Graph] = frozenset()) -> RepeatedCalls:
+        return RepeatedCalls(self._compiled, self._plan, self._handovers, self._instance, reached)
 
     def _calls_with_new_graphs(self) -> Iterator[int]:
         seen: set[Graph] = set()
@@ -130,26 +130,6 @@ class Prover:
             if graphs - seen and not self._plan.calls[number].edge:
                 seen |= graphs
                 yield number
-
-    def _call(
-        self,
-        number: int,
-        around: Callable[[Instance], AbstractContextManager[Any]],
-        stand_in: StandIn,
-    ) -> Observation:
-        plan, ran = self._plan, set[Graph]()
-        instance = self._instance(plan.first_step(number), ran)
-        self._handovers.stand_in, self._handovers.ran = stand_in, set()
-        try:
-            with torch.compiler.set_stance("eager_on_recompile"), around(instance):
-                for call in plan.calls[0 if plan.keeps_state else number : number + 1]:
-                    observation: Observation = {}
-                    observation = instance.run(call)
-        finally:
-            self._handovers.stand_in = None
-        if not ran >= self._compiled.graphs_by_call[number]:
-            raise OutOfReachError(_COMPILED_ANEW)
-        return observation
 
 
 def _median_resolution(findings: Iterable[Finding]) -> float | None:
