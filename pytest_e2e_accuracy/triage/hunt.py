@@ -58,6 +58,7 @@ class _Hunt:
         """Kept apart, since the failure in a simpler variant has none."""
         self.found = Triage()
         self.kernels = KernelFindings()
+        self.kernel_repro: delivery.Delivered | None = None
         self.repro_output = ""
 
     def run(self) -> Triage:
@@ -123,15 +124,17 @@ class _Hunt:
         self._step("The stage", self._find_stage, 1)
         if not hasattr(self, "stage"):
             return
-        # The kernel points to the module, and the module to a short repro. The search for a
-        # setting can take any time, so it gets what is left.
+        # The kernel points to the module, and the module to a short repro. At full size those two
+        # can use up the budget, so the kernel's own repro comes first. A setting gets what is left.
         if depth == "kernel":
             self._step("The kernel", self._find_kernel, 0.6)
+            self._step("The kernel's repro", self._confirm_kernel, 1)
         if depth in ("kernel", "module"):
             self._step("The module", self._find_module, 0.6)
         if depth != "stage":
             self._step("A repro", self._find_repro, 0.85)
-            self._step("The kernel's repro", self._confirm_kernel, 1)
+        if self.kernel_repro and self.found.repro is None:
+            self._keep_repro(self.kernel_repro)
         self._step("A setting", self._find_setting, 1)
 
     def _step(self, subject: str, step: Callable[[], None], share: float) -> None:
@@ -255,10 +258,9 @@ class _Hunt:
         path = Path(fault.script)
         bare = path.read_text(encoding="utf-8")
         path.write_text(script.with_imports(bare, self._repro_search().user_modules), "utf-8")
-        if repro := delivery.deliver(self.lab, path, bare, self.evidence):
-            self._note(kernel_repro=str(repro.path))
-            if self.found.repro is None:
-                self._keep_repro(repro)
+        self.kernel_repro = delivery.deliver(self.lab, path, bare, self.evidence)
+        if self.kernel_repro:
+            self._note(kernel_repro=str(self.kernel_repro.path))
         else:
             self._note("Run alone in a fresh process, the kernel did not fail.")
 

@@ -35,6 +35,12 @@ def test_a_wrong_reduction_is_traced_to_its_kernel_and_module(layer_norm):
     assert "With the workaround, the repro passes." in found.notes
 
 
+def test_the_kernels_repro_is_made_before_the_searches_that_can_use_up_the_budget(layer_norm):
+    log = Path(layer_norm.bug_report).with_name("triage-log.txt").read_text()
+    assert log.index("python kernel_repro.py: exit 1") < log.index("'excluded'")
+    assert layer_norm.repro != layer_norm.kernel_repro
+
+
 def test_the_repros_need_only_torch_and_say_what_else(layer_norm):
     for script in (layer_norm.repro, layer_norm.kernel_repro):
         assert imported(script) == {
