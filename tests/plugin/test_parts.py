@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_e2e_accuracy.case import Case
+from pytest_e2e_accuracy.isolation.scheduling.idle import Load
 from pytest_e2e_accuracy.isolation.scheduling.order import Demand, Order
 from pytest_e2e_accuracy.plugin.controller import exit_code
 from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
+from pytest_e2e_accuracy.plugin.controller.held_back import HeldBack
 from pytest_e2e_accuracy.plugin.options import values
 from pytest_e2e_accuracy.plugin.options.table import Settings
 from pytest_e2e_accuracy.plugin.worker import artifacts
@@ -33,10 +35,11 @@ class Node:
         self.got.append(self.ids[first])
 
 
-def schedule(finished=(), host_memory=100):
+def schedule(finished=(), host_memory=100, held_back=None):
     scheduler = OneAtATime(
         None, 2, Order(2, host_memory), lambda id_: Demand(SECONDS[id_], 10), finished.__contains__
     )
+    scheduler.on_held_back = (held_back or HeldBack()).note
     nodes = Node(list(SECONDS)), Node(list(reversed(SECONDS)))
     for node in nodes:
         assert not scheduler.collection_is_completed
@@ -68,6 +71,22 @@ def test_at_the_start_no_case_too_many_races_the_longest_for_the_hosts_memory():
     assert (first.got, second.got) == (["longest"], [])
     complete(scheduler, first)
     assert (first.got, second.got) == (["longest", "long"], ["middle"])
+
+
+@pytest.mark.parametrize(
+    ("host_memory", "cores", "count", "lost"), [(15, 2, 1, 30), (15, 1, 1, 0), (100, 4, 0, 0)]
+)
+def test_a_case_that_is_held_back_counts_as_waiting_for_the_host(host_memory, cores, count, lost):
+    now, load = 5, Load(cores, idle={"host memory": 2}, unasked=50, waiting={"host memory": 1})
+    held_back = HeldBack(lambda: now)
+    scheduler, first, _ = schedule(host_memory=host_memory, held_back=held_back)
+    assert held_back.added_to(load).waiting == {"host memory": 1 + count}
+    for _ in range(2):
+        now += 30
+        complete(scheduler, first)
+    after = held_back.added_to(load)
+    assert (after.idle, after.unasked) == ({"host memory": 2 + lost}, 50 - lost)
+    assert after.waiting == load.waiting
 
 
 def test_a_case_larger_than_the_host_still_starts():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Mapping
 import pytest
 
 from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
+from pytest_e2e_accuracy.plugin.controller.held_back import HeldBack
 from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
 from pytest_e2e_accuracy.reports.escape import one_line
 from pytest_e2e_accuracy.reports.speed import progress
@@ -36,6 +37,7 @@ class Progress:
         self._config = config
         self._ledger = ledger
         self.forecast = Forecast(estimate)
+        self.held_back = HeldBack()
         self.workers = 1
         self.waits: Callable[[], Mapping[str, int]] = dict
         """How many cases on this machine wait, by what for."""
@@ -67,7 +69,8 @@ class Progress:
         started = self.forecast.started
         if nodeid in self._ledger.selected:
             started.setdefault(nodeid, time.monotonic())
-        have_all_begun = len(started) == min(self.workers, len(self._ledger.unfinished))
+        due = min(self.workers, len(self._ledger.unfinished)) - self.held_back.count
+        have_all_begun = len(started) == due
         if self.forecast.knows_the_pace or have_all_begun:
             self._show()
 
@@ -105,6 +108,7 @@ class Progress:
                 say(self._config, self._line(now, unfinished), cyan=True)
 
     def _line(self, now: float, unfinished: list[str]) -> str:
-        total, running = len(self._ledger.selected), len(self.forecast.started)
+        total = len(self._ledger.selected)
+        running = len(self.forecast.started) + self.held_back.count
         left = self.forecast.seconds_left(now, unfinished, self.workers)
         return progress(total - len(unfinished), running, total, left, self.waits())

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_e2e_accuracy.errors import InputError
 from pytest_e2e_accuracy.isolation.client.machine import Machine, Probe
+from pytest_e2e_accuracy.isolation.scheduling.idle import Load
 from pytest_e2e_accuracy.isolation.system.limits import Limits
 from pytest_e2e_accuracy.plugin.controller import exit_code, signals
 from pytest_e2e_accuracy.plugin.controller.ledger import Ledger
@@ -86,8 +87,11 @@ class Controller:
             with suppress(InputError):  # No supervisor starts: each case will say so itself.
                 machine.expect(min(workers, len(self.ledger.unfinished)))
 
+        def load_now() -> Load | None:
+            return (load := machine.load()) and self.progress.held_back.added_to(load)
+
         def note_core_use(_: Result) -> None:
-            if not self.ledger.unfinished and (load := machine.load()) and load.busy:
+            if not self.ledger.unfinished and (load := load_now()) and load.busy:
                 results = self.ledger.results.items()
                 times = [(id_, sum(a.seconds for a in each.attempts)) for id_, each in results]
                 self._core_use = core_use(
@@ -103,7 +107,7 @@ class Controller:
                     longest=max(times, key=lambda pair: pair[1]),
                 )
 
-        self.progress.waits = lambda: load.waiting if (load := machine.load()) else {}
+        self.progress.waits = lambda: load.waiting if (load := load_now()) else {}
         self.ledger.on_begin.append(expect)
         self.ledger.on_result += [expect, note_core_use]
         return machine

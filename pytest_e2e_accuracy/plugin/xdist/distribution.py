@@ -94,6 +94,7 @@ class Distribution:
         has_result = self._ledger.results.__contains__
         scheduler = OneAtATime(config, self._workers, order, demand, has_result)
         controller.progress.forecast.kept_for_the_end = scheduler.kept_for_the_end
+        scheduler.on_held_back = controller.progress.held_back.note
         return scheduler
 
     @usage_errors()

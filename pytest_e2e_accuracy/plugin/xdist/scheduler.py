@@ -33,6 +33,7 @@ class OneAtATime:
         self.config = config
         self.kept_for_the_end: list[str] = []
         """Filled once the cases are known."""
+        self.on_held_back: Callable[[int, int], None] = lambda count, begun: None
         self._workers = workers
         self._order = order
         self._demand = cache(demand)
@@ -78,6 +79,8 @@ class OneAtATime:
             # All start at once, so a case too many could take the memory of the longest one.
             if not (is_first_round and self._order.is_full(*self._demands())):
                 self._feed(node)
+        free = len(self._indices) - len(self._running) if is_first_round else 0
+        self.on_held_back(min(free, len(self._pending)), len(self._running))
 
     def mark_test_complete(self, node: Node, item_index: int, duration: float = 0) -> None:
         # The second copy is reported too, after the next case was sent.
