@@ -50,6 +50,8 @@ def failed_attempt(error: BaseException, phase: str) -> Attempt:
         case ReplayError():
             message = f"the runs could not be given the same random numbers: {error}"
             return Attempt(Status.INCONCLUSIVE, message, phase=phase)
+        case NoReferenceError(__cause__=ReplayError() as cause):
+            return failed_attempt(cause, phase)
     lead = ""
     if isinstance(error, NoReferenceError) and error.__cause__ is not None:
         lead, error = "the model does not run in float64: ", error.__cause__

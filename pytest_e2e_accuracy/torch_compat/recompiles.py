@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,31 +23,45 @@ def current_compile_id() -> CompileId | None:
         return None
 
 
-@contextmanager
-def preferring(is_due: Callable[[CompileId], bool]) -> Iterator[None]:
-    """The oldest compilation that is due and whose guards hold is run.
+class Preference:
+    """While it is entered, the oldest compilation that is due and whose guards hold is run.
 
     Dynamo itself runs the one that it used last. So once it has compiled a frame for any size, the
     code for the first size is never run again.
     """
-    is_on = True
 
-    def goes_first(own: CompileId, frame: dict[CompileId, Any], f_locals: Any) -> bool:
-        if not is_on:
+    def __init__(self, is_due: Callable[[CompileId], bool]) -> None:
+        self.replacements: dict[CompileId | None, set[CompileId]] = {}
+        """For one that was run, the newer ones whose guards held for the same arguments."""
+        self._is_due = is_due
+        self._is_on = False
+
+    def __enter__(self) -> None:
+        # Without these names some graph may not be reached, which the caller reports.
+        with suppress(MovedApiError, AttributeError, TypeError):
+            for frame in _guards_of_recompiled_frames():
+                for id_, guards in frame.items():
+                    guard = partial(self._may_run, id_, frame)
+                    guards.root.add_lambda_guard(guard, ["no other graph is due"], None)
+        self._is_on = True
+
+    def __exit__(self, *_: object) -> None:
+        self._is_on = False  # A guard cannot be taken back.
+
+    def _may_run(self, own: CompileId, frame: dict[CompileId, Any], f_locals: Any) -> bool:
+        if not self._is_on:
             return True
-        ahead = (id_ for id_ in frame if is_due(id_) and (id_ < own or not is_due(own)))
-        return not any(frame[id_].check(f_locals) for id_ in ahead)
-
-    # Without these names some graph may not be reached, which the caller reports.
-    with suppress(MovedApiError, AttributeError, TypeError):
-        for frame in _guards_of_recompiled_frames():
-            for id_, guards in frame.items():
-                guard = partial(goes_first, id_, frame)
-                guards.root.add_lambda_guard(guard, ["no other graph is due"], None)
-    try:
-        yield
-    finally:
-        is_on = False  # A guard cannot be taken back.
+        is_due = self._is_due(own)
+        # To ask its own guards from within them would deadlock.
+        others = [id_ for id_ in frame if id_ != own and (is_due or self._is_due(id_))]
+        self._is_on = False  # Theirs include this one.
+        try:
+            holding = {id_ for id_ in others if frame[id_].check(f_locals)}
+        finally:
+            self._is_on = True
+        if is_due:  # It is no longer once it has run, so the last of these is of that time.
+            self.replacements[own] = {id_ for id_ in holding if id_ > own}
+        return not any(self._is_due(id_) and (id_ < own or not is_due) for id_ in holding)
 
 
 def _guards_of_recompiled_frames() -> Iterator[dict[CompileId, Any]]:

@@ -78,18 +78,27 @@ def test_half_a_percent_fails_in_its_place_though_no_key_shows_it(direction, tar
 
 class PicksThenBreaks(nn.Module):
     def forward(self, x):
-        order = x.sin().argsort()
+        picks, half = x.sin().argmax(-1, keepdim=True), x.cos()[:, ::2]
         torch._dynamo.graph_break()
-        return x.gather(-1, order).tanh()
+        return x.gather(-1, picks).tanh() + half
 
 
-def test_a_graph_that_returns_whole_numbers_is_not_blamed_for_a_later_one():
-    def change(graph):
-        if "tanh" in str(graph):
-            scaling(aten.tanh.default, 0)(graph)
+def wrong_tanh(graph):
+    if "tanh" in str(graph):
+        scaling(aten.tanh.default, 0)(graph)
 
+
+def wrong_picks(graph):
+    for node in graph.find_nodes(op="call_function", target=aten.argmax.default):
+        node.target = aten.argmin.default
+
+
+@pytest.mark.parametrize(
+    ("change", "guilty"), [(wrong_tanh, "aten.tanh"), (wrong_picks, "aten.argmax")]
+)
+def test_a_graph_that_returns_indices_and_a_slice_is_blamed_only_for_its_own_fault(change, guilty):
     attempt = in_training(PicksThenBreaks(), torch.randn(32, 16), backend=handing_over(change))
-    assert [place.operators for place in attempt.places] == [("aten.tanh",)]
+    assert [place.operators for place in attempt.places] == [(guilty,)]
 
 
 def test_under_autocast_no_shadow_of_a_cast_weight_outlasts_its_layer(monkeypatch):

@@ -1,5 +1,6 @@
 """The proof of a frame that Dynamo compiles first for one size, and then for any."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -45,9 +46,13 @@ def in_fixed_parts(x):
     return x[:8], x[8:24], x[24:]
 
 
-def by_rounding(x):
-    """As a router does: bfloat16 loses the small term, and float64 sends three more rows first."""
-    count = 8 + 3 * int((x.new_ones(()) + 2**-12) > 1)
+def is_wide(x):
+    return bool(x.new_ones(()) + 2**-12 > 1)
+
+
+def by_rounding(x, narrow=8, wide=11):
+    """As a router does."""
+    count = wide if is_wide(x) else narrow
     return x[:count], x[count:]
 
 
@@ -95,6 +100,63 @@ def test_a_size_that_float64_does_not_reach_leaves_a_note():
 def test_such_a_size_is_a_gap_without_a_graph_for_any_size():
     attempt = attempt_of(lambda x: by_rounding(x)[:1], handing_over())
     assert attempt.proof.gap == "rounding decides which graphs run"
+
+
+def test_another_branch_of_the_same_frame_does_not_stand_in_for_a_graph():
+    def scaled(x, factor):
+        return (x * {"one": 1.5, "other": 2.5}[factor]).tanh()
+
+    class Branches(nn.Module):
+        def forward(self, x):
+            results = []
+            for rows in (8, 16, 20):
+                is_other = rows == 20 and not torch.compiler.disable(is_wide)(x)
+                torch._dynamo.graph_break()
+                results.append(scaled(x[:rows].clone(), "other" if is_other else "one"))
+            return torch.cat(results)
+
+    attempt = in_training(Branches(), torch.randn(32, 16), backend=handing_over())
+    assert attempt.proof.gap == "rounding decides which graphs run"
+
+
+def test_experts_that_would_get_each_others_masks_are_a_gap_and_no_failure():
+    attempt = attempt_of(partial(by_rounding, narrow=15, wide=17), handing_over(), dropout=0.1)
+    assert attempt.status != "fail_accuracy"
+    assert attempt.proof.gap == "rounding decides which random numbers are drawn"
+
+
+def test_masks_that_do_not_fit_the_float64_run_are_no_internal_error():
+    attempt = attempt_of(by_rounding, handing_over(), dropout=0.1)
+    assert attempt.status == "inconclusive"
+    assert attempt.message.startswith("the runs could not be given the same random numbers")
+
+
+def test_the_guards_that_are_asked_do_not_multiply_with_a_frames_compilations(monkeypatch):
+    class Layer(nn.Module):
+        def __init__(self, index):
+            super().__init__()
+            self.index = index
+
+        def forward(self, x):
+            return x + x.tanh() / (self.index + 1)
+
+    class Stack(nn.ModuleList):
+        def forward(self, x):
+            for layer in self:
+                torch._dynamo.graph_break()
+                x = layer(x)
+            return x
+
+    asked, may_run, depth = [], recompiles.Preference._may_run, 15
+    monkeypatch.setattr(
+        recompiles.Preference, "_may_run", lambda *args: asked.append(1) or may_run(*args)
+    )
+    with torch._dynamo.config.patch(recompile_limit=64):
+        attempt = in_training(
+            Stack(map(Layer, range(depth))), torch.randn(4, 8), backend=handing_over()
+        )
+    assert (attempt.compilation["graphs"], attempt.proof.gap) == (depth, NO_KERNELS)
+    assert depth < len(asked) < 3 * depth**3 < 2**depth
 
 
 def test_without_dynamos_private_names_the_first_graph_is_a_gap(monkeypatch):

@@ -49,12 +49,6 @@ class Graph:
             current_compile_id(),
         )
 
-    def is_one_size_of(self, other: Graph) -> bool:
-        """The other is the same code, compiled for any size."""
-        ours, theirs = self.compile_id, other.compile_id
-        is_same_frame = ours is not None and theirs is not None and ours.frame == theirs.frame
-        return is_same_frame and other.is_dynamic and self.operators <= other.operators
-
 
 def _quantised_operators(graph: fx.Graph, example_inputs: list[Any]) -> int:
     inputs = zip(graph.find_nodes(op="placeholder"), example_inputs, strict=False)

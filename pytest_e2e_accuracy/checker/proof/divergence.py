@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -45,28 +47,34 @@ class Traces:
 
     def divergence(self, direction: str) -> tuple[str, tuple[str, ...]]:
         """The module and the operators."""
-        traced = [each for each in self._of_graphs if each[0].direction == direction]
-        # Whole numbers have no mark, so they would always look unsound.
-        for is_suspect in (_has_floats, lambda result: True):
-            for graph, marks in traced:
-                results = {*inductor.visible_outputs(graph.module), *graph.changes_to_inputs}
-                if nodes := self._first_unsound(graph, marks, set(filter(is_suspect, results))):
-                    return graph.module_of(nodes), operators_of(nodes)
+        suspects = [
+            (graph, node)
+            for graph, marks in self._of_graphs
+            if graph.direction == direction
+            for node in self._unsound(graph, marks)
+        ]
+        # The model's views are not traced, so a right slice among the results looks unsound too.
+        computing = (pair for pair in suspects if _computes(pair[1]))
+        for graph, node in chain(computing, suspects):
+            return graph.module_of([node]), operators_of([node])
         return "", ()
 
     def _is_the_models(self, mark: float) -> bool:
         nearest = bisect.bisect(self._of_model, mark * (1 - _ALIKE))
         return any(each <= mark * (1 + _ALIKE) for each in self._of_model[nearest : nearest + 1])
 
-    def _first_unsound(
-        self, graph: FinalGraph, marks: dict[fx.Node, float], results: set[Any]
-    ) -> list[fx.Node]:
-        """Many right values, such as a norm's parts, only lead to one of the model's."""
+    def _unsound(self, graph: FinalGraph, marks: dict[fx.Node, float]) -> list[fx.Node]:
+        """The one that spoils most comes first.
+
+        Many right values, such as a norm's parts, only lead to one of the model's.
+        """
         varying = {node for node in graph.inputs if _has_floats(node)}
         for node in marks:
             if not varying.isdisjoint(node.all_input_nodes):
                 varying.add(node)
-        sound = {node for node, mark in marks.items() if mark and self._is_the_models(mark)}
+        known = {node for node, mark in marks.items() if mark and self._is_the_models(mark)}
+        sound = set(filter(_has_floats, known))  # An index may be right though its source is not.
+        results = {*inductor.visible_outputs(graph.module), *graph.changes_to_inputs} - known
         spoilt: dict[fx.Node, int] = {}
         """A bit for each unsound node that it leads to."""
         for node in reversed(marks):
@@ -76,15 +84,21 @@ class Traces:
                 spoilt[node] = 1 << graph.order[node]
                 for user in node.users:
                     spoilt[node] |= spoilt.get(user, 0)
-        suspects = [node for node in spoilt if not only_moves(node) or "attention" in name_of(node)]
-        return sorted(suspects or spoilt, key=lambda node: -spoilt[node].bit_count())[:1]
+        return sorted(spoilt, key=lambda node: -spoilt[node].bit_count())
 
 
-def _has_floats(node: Any) -> bool:
-    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+def _computes(node: fx.Node) -> bool:
+    return not only_moves(node) or "attention" in name_of(node)
+
+
+def _has_floats(node: fx.Node) -> bool:
+    value = node.meta.get("val")
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _mark(value: Any) -> float:
-    is_wide = isinstance(value, Tensor) and value.dtype == torch.float64
-    return float(in_range(value).abs().sum()) if is_wide else 0.0
+    if not isinstance(value, Tensor) or value.is_complex():
+        return 0.0
+    if not value.is_floating_point():  # Their sums alone would often match by chance.
+        return float(value.double().abs().sum()) + value.numel() / math.pi
+    return float(in_range(value).abs().sum()) if value.dtype == torch.float64 else 0.0

@@ -49,6 +49,7 @@ class GraphCheck:
     findings: list[Finding] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     evidence: list[str] = field(default_factory=list)
+    _draws_in_order: bool = True
 
     def judge(self, call: int) -> None:
         """Raises `OutOfReachError` if it cannot."""
@@ -57,6 +58,8 @@ class GraphCheck:
         noise = self._noise(call, exact)
         found = self._compare(ours, exact, noise)
         if _fails(found):
+            if not self._draws_in_order:
+                raise OutOfReachError("rounding decides which random numbers are drawn")
             _, folded = self._of_model(call, FoldedShadows)
             found = self._compare(ours, folded, noise)
         if _fails(found):  # The compiler may have folded only some of the constants.
@@ -108,7 +111,8 @@ class GraphCheck:
             operators.without_autocast_cache(),  # It would keep a shadow of every weight.
             shadows,
         ):
-            observation, _ = replay(self.plan, self.tapes, call, instance)
+            observation, player = replay(self.plan, self.tapes, call, instance)
+        self._draws_in_order = player.is_in_order
         kinds = {key: seen.kind for key, seen in observation.items()}
         return kinds, _of_shadows(observation, shadows)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ from pytest_e2e_accuracy.result import Finding, Proof, Verdict
 
 _MISSED_A_SIZE = (
     "Some sizes depend on rounding, so the check of the graphs did not reach one that is for a"
-    " fixed size. It judged the same code's graph for any size."
+    " fixed size. It judged the one for any size, with which Dynamo had replaced it."
 )
 
 
@@ -36,7 +36,7 @@ class Prover:
         self.evidence: dict[str, list[str]] = {}
         """By a file's name, its lines."""
         self.note = ""
-        self._with_kernels_run: set[Graph] = set()
+        self._with_rounding: RepeatedCalls | None = None
 
     def prove(self) -> Proof:
         if obstacle := self._obstacle():
@@ -98,7 +98,7 @@ class Prover:
                 repeat.require_all_graphs(call)
             except OutOfReachError as error:
                 check.gaps.append(str(error))
-        self._with_kernels_run = repeat.reached
+        self._with_rounding = repeat
         self.evidence["wrong_kernels.txt"] = check.evidence
         resolution, gap = _median_resolution(check.findings), next(iter(check.gaps), "")
         return Proof(None, resolution, check.calls, check.judged, tuple(check.places), gap)
@@ -107,7 +107,7 @@ class Prover:
         plan = self._plan
         if plan.compilation.freezes_weights and not plan.calls[0].training:
             raise OutOfReachError("frozen weights are folded in their own dtype")
-        repeat = self._repeated_calls(self._with_kernels_run)
+        repeat = self._repeated_calls(self._with_rounding)
         check = GraphCheck(plan, self._compiled.tapes, repeat)
         for call in self._calls_with_new_graphs():
             check.judge(call)
@@ -121,8 +121,8 @@ class Prover:
         self.note = _MISSED_A_SIZE if repeat.missed - repeat.reached else ""
         return Proof(_median_resolution(check.findings), places=tuple(check.places))
 
-    def _repeated_calls(self, reached: Set[Graph] = frozenset()) -> RepeatedCalls:
-        return RepeatedCalls(self._compiled, self._plan, self._handovers, self._instance, reached)
+    def _repeated_calls(self, earlier: RepeatedCalls | None = None) -> RepeatedCalls:
+        return RepeatedCalls(self._compiled, self._plan, self._handovers, self._instance, earlier)
 
     def _calls_with_new_graphs(self) -> Iterator[int]:
         seen: set[Graph] = set()

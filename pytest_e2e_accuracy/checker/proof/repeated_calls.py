@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from pytest_e2e_accuracy.checker.model.instance import Instance, Observation
 from pytest_e2e_accuracy.checker.plan import Plan
 from pytest_e2e_accuracy.checker.proof.runnable import Handovers, StandIn
 from pytest_e2e_accuracy.checker.proof.wide import OutOfReachError
-from pytest_e2e_accuracy.torch_compat import recompiles
+from pytest_e2e_accuracy.torch_compat.recompiles import CompileId, Preference
 
 CompiledInstance = Callable[[int, set[Graph]], Instance]
 """A new copy of the model after so many steps, compiled, which adds the graphs that it runs."""
@@ -27,11 +27,12 @@ class RepeatedCalls:
     plan: Plan
     handovers: Handovers
     instance: CompiledInstance
-    reached_with_rounding: Set[Graph] = frozenset()
+    with_rounding: RepeatedCalls | None = None
     """In float64 a router sends an expert other tokens, so a graph for one count may not run."""
     reached: set[Graph] = field(default_factory=set)
     missed: set[Graph] = field(default_factory=set)
-    """For each of them, the same code for any size ran."""
+    """For each of them, the graph that Dynamo replaced it with ran."""
+    _replacements: dict[CompileId | None, set[CompileId]] = field(default_factory=dict)
     _last_run: set[Graph] = field(default_factory=set)
 
     def __call__(
@@ -42,13 +43,10 @@ class RepeatedCalls:
     ) -> Observation:
         plan, ran, due = self.plan, set[Graph](), set[Graph]()
         instance = self.instance(plan.first_step(number), ran)
+        preference = Preference(lambda id_: any(graph.compile_id == id_ for graph in due - ran))
         self.handovers.stand_in, self.handovers.ran = stand_in, set()
         try:
-            with (
-                torch.compiler.set_stance("eager_on_recompile"),
-                recompiles.preferring(lambda id_: any(g.compile_id == id_ for g in due - ran)),
-                around(instance),
-            ):
+            with torch.compiler.set_stance("eager_on_recompile"), preference, around(instance):
                 for each in range(0 if plan.keeps_state else number, number + 1):
                     observation: Observation = {}
                     due = self.compiled.graphs_by_call[each]
@@ -56,14 +54,16 @@ class RepeatedCalls:
                     observation = instance.run(plan.calls[each])
         finally:
             self.handovers.stand_in = None
-        missed = due - ran
-        if not missed <= self.reached_with_rounding:
-            raise OutOfReachError(COMPILED_ANEW)
-        if not all(any(map(graph.is_one_size_of, ran)) for graph in missed):
-            raise OutOfReachError("rounding decides which graphs run")
+        for graph in due - ran:
+            if not (earlier := self.with_rounding) or graph not in earlier.reached:
+                raise OutOfReachError(COMPILED_ANEW)
+            replacements = earlier._replacements.get(graph.compile_id, ())
+            if not any(other.compile_id in replacements for other in ran):
+                raise OutOfReachError("rounding decides which graphs run")
+        self._replacements |= preference.replacements
         self._last_run = ran
         self.reached |= ran
-        self.missed |= missed
+        self.missed |= due - ran
         return observation
 
     def require_all_graphs(self, number: int) -> None:

@@ -30,7 +30,9 @@ class Player(Watcher):
         super().__init__()
         self.dropouts: Counter[str] = Counter()
         """How many were `live`, and how many `vanishing`."""
-        self._live = tape.live
+        self.is_in_order = True
+        """Otherwise two sizes have changed places, as experts' may, and swapped their draws."""
+        self._live, self._turn = tape.live, 0
         self._left = {shape: deque(draws) for shape, draws in tape.draws.items()}
 
     def forward_context(self, *, has_dropout: bool) -> Any:
@@ -72,7 +74,11 @@ class Player(Watcher):
     def _next(self, like: Tensor) -> Draw:
         if not self._left.get(tuple(like.shape)):
             raise ReplayError(f"only eager drew numbers of shape {tuple(like.shape)}")
-        return self._left[tuple(like.shape)].popleft()
+        draw = self._left[tuple(like.shape)].popleft()
+        if draw.turn is not None:
+            self.is_in_order &= draw.turn >= self._turn
+            self._turn = draw.turn
+        return draw
 
 
 class _DropoutPlayer(TorchFunctionMode):

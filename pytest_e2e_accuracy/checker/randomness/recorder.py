@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod, sqrt
 from typing import Any
 
@@ -49,6 +49,7 @@ class _Stretch:
     """On the host: the memory of a CUDA graph may hold nothing of ours."""
     draws: list[tuple[Shape, Draw]] = field(default_factory=list)
     origins: list[Origin | None] = field(default_factory=list)
+    turn: int | None = None
 
     def add(self, shape: Shape, draw: Draw) -> None:
         self.draws.append((shape, draw))
@@ -62,7 +63,7 @@ class Recorder(Watcher):
         self.arithmetic_outside = 0
         """Of any graph."""
         self._pinned = itertools.count() if pins_draws else None
-        self._graphs_running = 0
+        self._graphs_running = self._turn = 0
         self.operators: set[str] = set()
         """The random operators that ran."""
         self._stretches = [_Stretch()]
@@ -73,7 +74,8 @@ class Recorder(Watcher):
     def inside_graph(
         self, sites: Sequence[Site], recipes: Sequence[Recipe], draw_sites: Sequence[DrawSite]
     ) -> Iterator[None]:
-        self._stretches.append(_Stretch(sites, recipes, draw_sites))
+        self._turn += 1
+        self._stretches.append(_Stretch(sites, recipes, draw_sites, turn=self._turn))
         self._graphs_running += 1
         try:
             yield
@@ -115,16 +117,17 @@ class Recorder(Watcher):
     def on_draw(self, name: str, arguments: dict[str, Any], drawn: Tensor, result: Any) -> None:
         stretch = self._stretches[-1]
         self.operators.add(name)
+        self._turn += not self._graphs_running
         if is_seed_request(name, arguments):
             stretch.seeds[drawn.device.type] = (drawn.to("cpu", copy=True), drawn.device)
         elif is_vanishing(name, arguments):
             undo_stray_drops(name, arguments, result)
             self._spoilt |= arguments["p"] == VANISHING_RATE and not drawn.all()
         elif name in MASK_OPERATORS:
-            stretch.add(tuple(drawn.shape), Draw(mask=drawn.bool().cpu().clone()))
+            stretch.add(tuple(drawn.shape), Draw(mask=drawn.bool().cpu().clone(), turn=self._turn))
         else:
             draw = Draw(values=drawn.cpu().clone(), distribution=distribution_of(name))
-            stretch.add(tuple(drawn.shape), draw)
+            stretch.add(tuple(drawn.shape), replace(draw, turn=self._turn))
 
     def tape(self, *, live: bool, reading: Reading = "keeps high") -> Tape:
         if self._hidden_mask:
@@ -141,7 +144,7 @@ class Recorder(Watcher):
                 if site.live and not pending[site.shape] and any(map(pending.get, alike)):
                     raise MissingMaskError(f"a mask of shape {site.shape} may have another shape")
                 mask = _take_mask(site, pending[site.shape], reading, tape) if site.live else None
-                tape.draws[site.shape].append(Draw(mask))
+                tape.draws[site.shape].append(Draw(mask, turn=stretch.turn))
             for shape in {site.shape for site in stretch.draw_sites if not site.is_used}:
                 uses = [site.is_used for site in stretch.draw_sites if site.shape == shape]
                 pending[shape] = _with_those_left_out(pending[shape], uses)
@@ -161,7 +164,8 @@ class Recorder(Watcher):
             else:
                 drawn = recipe.regenerate(*seeds).cpu()
                 numbers = Draw(values=drawn, distribution=recipe.distribution)
-                yield recipe.shape, Draw(mask=drawn) if recipe.comparison else numbers
+                draw = Draw(mask=drawn) if recipe.comparison else numbers
+                yield recipe.shape, replace(draw, turn=stretch.turn)
 
 
 def _with_those_left_out(draws: list[Draw], uses: Sequence[bool]) -> list[Draw]:

@@ -37,6 +37,8 @@ class Draw:
     distribution: str = ""
     is_left_out: bool = False
     """It reaches no result, so any numbers will do."""
+    turn: int | None = None
+    """Rises through a call. A graph's draws share one, since a compiler may reorder them."""
 
 
 @dataclass
