@@ -15,7 +15,7 @@ from torch._inductor import compile_fx, lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph, only_moves
+from pytest_e2e_accuracy.checker.proof.final_graph import FinalGraph, is_float, only_moves
 from pytest_e2e_accuracy.torch_compat import dynamo
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -96,14 +96,14 @@ class Planter:
     def _plant(self, module: fx.GraphModule) -> None:
         graph = FinalGraph(module, False, {})
         is_backward = any(node.name.startswith("tangents") for node in graph.inputs)
-        varying = {node for node in graph.inputs if _is_float(node)}
+        varying = {node for node in graph.inputs if is_float(node)}
         for node in graph.order:
             varying.update([node] if varying.intersection(node.all_input_nodes) else [])
         # What is only compared with zero, as in a ReLU's backward, is the same at any scale.
         felt = {*graph.outputs, *graph.changes_to_inputs}
         for node in reversed(graph.order):
             felt.update(node.all_input_nodes if node in felt and not _is_mask(node) else [])
-        free = [n for n in graph.order if n in varying and n in felt and _is_float(n)]
+        free = [n for n in graph.order if n in varying and n in felt and is_float(n)]
         free = [node for node in free if not (only_moves(node) or graph.is_changed(node))]
         for kind, count in self._counts.items():
             eligible = [node for node in free if kind != "precision" or _is_long_sum(node)]
@@ -140,10 +140,6 @@ class Planter:
         gain = lowering.select(V.graph.add_tensor_constant(self._gains), 0, site.number)
         scaled = lowering.mul(lowering.to_dtype(result, torch.float32), gain)
         return lowering.to_dtype(scaled, result.get_dtype())
-
-
-def _is_float(node: fx.Node) -> bool:
-    return isinstance(example := node.meta.get("val"), Tensor) and example.is_floating_point()
 
 
 def _is_mask(node: fx.Node) -> bool:

@@ -110,10 +110,8 @@ def test_a_graph_that_computes_nothing_does_not_hide_a_fault_in_another(tmp_path
             torch._dynamo.graph_break()
             return x.contiguous()
 
-    case, planter = (
-        Case("", "", "bfloat16", "inference", device=DEVICE),
-        Planter(DEVICE, {"graph": 1}),
-    )
+    case = Case("", "", "bfloat16", "inference", device=DEVICE)
+    planter = Planter(DEVICE, {"graph": 1})
     plan = sweep.plan_of(case, Workload(Breaking(), (torch.randn(32, 16),)))
     with planter.planting(), sweep.one_compilation(case, tmp_path) as compiler:
         sound = compiler.run_and_prove(plan)

@@ -13,7 +13,7 @@ from pytest_e2e_accuracy import Workload
 from pytest_e2e_accuracy.case import Case
 from pytest_e2e_accuracy.torch_compat import recompiles
 from pytest_e2e_accuracy.torch_compat.lookup import MovedApiError
-from tests.checker.test_graph_check import aten, handing_over, in_training, scaling
+from tests.checker.test_graph_check import handing_over, in_training, wrong_tanh
 
 NO_KERNELS = "the backend hands over no kernels"
 
@@ -60,8 +60,8 @@ def wrong_where(is_dynamic):
     def change(graph):
         sizes = (node.meta["val"] for node in graph.find_nodes(op="placeholder"))
         has_symbols = any(isinstance(size, torch.SymInt) for size in sizes)
-        if has_symbols == is_dynamic and "tanh" in str(graph):
-            scaling(aten.tanh.default, 0)(graph)
+        if has_symbols == is_dynamic:
+            wrong_tanh(graph)
 
     return handing_over(change)
 

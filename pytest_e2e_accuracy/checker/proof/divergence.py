@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, fx
 
 from pytest_e2e_accuracy.checker.proof.final_graph import (
     FinalGraph,
+    is_float,
     name_of,
     only_moves,
     operators_of,
@@ -53,11 +53,11 @@ class Traces:
             if graph.direction == direction
             for node in self._unsound(graph, marks)
         ]
+        if not suspects:
+            return "", ()
         # The model's views are not traced, so a right slice among the results looks unsound too.
-        computing = (pair for pair in suspects if _computes(pair[1]))
-        for graph, node in chain(computing, suspects):
-            return graph.module_of([node]), operators_of([node])
-        return "", ()
+        graph, node = next((pair for pair in suspects if _computes(pair[1])), suspects[0])
+        return graph.module_of([node]), operators_of([node])
 
     def _is_the_models(self, mark: float) -> bool:
         nearest = bisect.bisect(self._of_model, mark * (1 - _ALIKE))
@@ -68,12 +68,12 @@ class Traces:
 
         Many right values, such as a norm's parts, only lead to one of the model's.
         """
-        varying = {node for node in graph.inputs if _has_floats(node)}
+        varying = {node for node in graph.inputs if is_float(node)}
         for node in marks:
             if not varying.isdisjoint(node.all_input_nodes):
                 varying.add(node)
         known = {node for node, mark in marks.items() if mark and self._is_the_models(mark)}
-        sound = set(filter(_has_floats, known))  # An index may be right though its source is not.
+        sound = set(filter(is_float, known))  # An index may be right though its source is not.
         results = {*inductor.visible_outputs(graph.module), *graph.changes_to_inputs} - known
         spoilt: dict[fx.Node, int] = {}
         """A bit for each unsound node that it leads to."""
@@ -89,11 +89,6 @@ class Traces:
 
 def _computes(node: fx.Node) -> bool:
     return not only_moves(node) or "attention" in name_of(node)
-
-
-def _has_floats(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _mark(value: Any) -> float:

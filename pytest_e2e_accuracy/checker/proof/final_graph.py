@@ -129,6 +129,10 @@ def operators_of(nodes: Iterable[fx.Node]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(dynamo.source_operator, calls)))[:_MOST_OPERATORS]
 
 
+def is_float(node: fx.Node) -> bool:
+    return isinstance(example := node.meta.get("val"), torch.Tensor) and example.is_floating_point()
+
+
 def only_moves(node: fx.Node) -> bool:
     return not (name_of(node) and computes(node.target))
 

@@ -49,18 +49,17 @@ class GraphCheck:
     findings: list[Finding] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     evidence: list[str] = field(default_factory=list)
-    _draws_in_order: bool = True
 
     def judge(self, call: int) -> None:
         """Raises `OutOfReachError` if it cannot."""
         ours = self._of_graphs(call)
-        kinds, exact = self._of_model(call)
+        kinds, exact, drew_in_order = self._of_model(call)
         noise = self._noise(call, exact)
         found = self._compare(ours, exact, noise)
         if _fails(found):
-            if not self._draws_in_order:
+            if not drew_in_order:
                 raise OutOfReachError("rounding decides which random numbers are drawn")
-            _, folded = self._of_model(call, FoldedShadows)
+            _, folded, _ = self._of_model(call, FoldedShadows)
             found = self._compare(ours, folded, noise)
         if _fails(found):  # The compiler may have folded only some of the constants.
             shifts = {key: folded.get(key, exact[key]) - exact[key] for key in exact}
@@ -101,8 +100,8 @@ class GraphCheck:
 
     def _of_model(
         self, call: int, kind: type[Shadows] = Shadows, traces: Traces | None = None
-    ) -> tuple[dict[str, str], Sketches]:
-        """Each key's kind, and its value in float64."""
+    ) -> tuple[dict[str, str], Sketches, bool]:
+        """Each key's kind, its value in float64, and whether it drew in the real call's order."""
         instance = self.plan.instance(step=self.plan.first_step(call))
         shadows = kind(Wide(self.plan.reference_device), _large_weights(instance))
         shadows.on_value = traces.add_of_model if traces else shadows.on_value
@@ -112,9 +111,8 @@ class GraphCheck:
             shadows,
         ):
             observation, player = replay(self.plan, self.tapes, call, instance)
-        self._draws_in_order = player.is_in_order
         kinds = {key: seen.kind for key, seen in observation.items()}
-        return kinds, _of_shadows(observation, shadows)
+        return kinds, _of_shadows(observation, shadows), player.is_in_order
 
     def _of_graphs(self, call: int, traces: Traces | None = None) -> Sketches:
         made: list[Shadows] = []
