@@ -44,6 +44,32 @@ def test_auto_takes_the_most_that_fits(card_gib, size, reference, note):
     assert chosen.can_shrink == (size != "tiny")
 
 
+@pytest.mark.parametrize(
+    ("settings", "size", "reference"),
+    [
+        ({}, "tiny", CARD),
+        ({"pretrained": True}, "shallow", CPU),
+        ({"reference_device": "cpu"}, "shallow", CPU),
+    ],
+)
+def test_billions_of_weights_train_in_float64_on_the_cpu_only_if_they_must(
+    settings, size, reference
+):
+    def gpt_oss(case):
+        return {
+            "full": Footprint(20_900_000_000, 900_000_000, 579_000_000),
+            "shallow": Footprint(2_800_000_000, 247_000_000, 579_000_000),
+            "tiny": Footprint(250_000, 160_000, 66_000),
+        }[case.size]
+
+    case = replace(Case("suite", "model", "bfloat16", "training", size="auto"), **settings)
+    asked = CPU if case.reference_device == "cpu" else CARD
+    a100 = Supervision(card_memory=40 * GIB, host_memory=128 * GIB)
+    chosen = size_case(case, gpt_oss, CARD, asked, a100)
+    assert (chosen.size, chosen.reference_device) == (size, reference)
+    assert chosen.note.startswith(f"Ran {size}")
+
+
 def test_auto_is_tiny_on_a_cpu():
     assert plan(0, device=CPU).size == "tiny"
 

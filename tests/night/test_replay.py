@@ -9,6 +9,7 @@ from benchmarks.night import recording
 from benchmarks.night.replay import Replay, Setting
 from pytest_e2e_accuracy.isolation.scheduling.peaks import least_card
 from pytest_e2e_accuracy.plugin.controller.forecast import Forecast
+from pytest_e2e_accuracy.plugin.options.table import Settings
 from pytest_e2e_accuracy.selection.durations import load_durations
 from pytest_e2e_accuracy.supervision import GIB
 
@@ -48,9 +49,8 @@ def test_a_case_that_outlasts_all_others_is_not_held_up():
 
 
 def test_the_replay_takes_as_long_as_the_night_did_on_the_card():
-    """There, up to the end of the last case but one."""
     outcome = whole(noise=0)
-    assert (outcome.seconds, outcome.busy) == pytest.approx((762, 0.78), rel=0.1)
+    assert (outcome.seconds, outcome.busy) == pytest.approx((678, 0.71), rel=0.1)
 
 
 def test_one_large_card_keeps_the_cores_busy_while_there_are_cases_for_them():
@@ -72,9 +72,13 @@ def test_one_large_card_makes_no_model_smaller(seed):
         assert outcome.sizes[id_] == max(runs, key=lambda r: r.footprint.parameters).case.size
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_without_a_case_that_outlasts_all_others_the_cores_finish_together(seed):
-    assert replay(without=LONG | CROWDING, seed=seed).idle["cases"] < 0.1
+def test_without_a_case_that_outlasts_all_others_the_cores_finish_together():
+    """In about one seed in six, a case whose large turns were passed over ends alone."""
+    outcomes = [replay(without=LONG | CROWDING, seed=seed) for seed in range(7)]
+    assert median(each.idle["cases"] for each in outcomes) < 0.1
+    for uneven in (each for each in outcomes if each.idle["cases"] >= 0.1):
+        start, end, waited = max(uneven.spans.values(), key=lambda span: span.end)
+        assert waited > (end - start) / 2
 
 
 def test_a_small_card_gives_every_case_a_result_with_several_at_work():
@@ -85,6 +89,12 @@ def test_a_small_card_gives_every_case_a_result_with_several_at_work():
 @pytest.mark.parametrize("card_gib", [16, 40])
 def test_no_case_on_a_smaller_card_is_compiled_twice(card_gib):
     assert not replay(card_gib=card_gib).events["compiled again"]
+
+
+@pytest.mark.parametrize("card_gib", [16, 40])
+def test_no_case_on_a_smaller_card_comes_near_its_time_limit(card_gib):
+    spans = replay(card_gib=card_gib).spans.values()
+    assert max(end - start - waited for start, end, waited in spans) < Settings.timeout / 2
 
 
 def test_more_cards_and_cores_are_used():

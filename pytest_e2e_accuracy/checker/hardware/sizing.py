@@ -19,6 +19,8 @@ from pytest_e2e_accuracy.variants import processes, rows
 _MARGIN_ON_A_MEASUREMENT = 1.08
 _UNKNOWN_MODEL = Footprint(parameters=10**8, activations=10**8)
 """A first guess. Once the model is built and has run, it is known."""
+_MOST_PARAMETERS_TO_TRAIN_ON_A_CORE = 10**9
+"""In a full night a case has one thread, on which a larger model's float64 runs risk a timeout."""
 
 
 class DoesNotFitError(Exception):
@@ -64,10 +66,11 @@ def size_case(
     first_shortfall, ran_out = "", supervision.sizes_too_large
     for number, (size, reference) in enumerate(choices, 1):
         sized = replace(case, size=size)
+        counts, is_last = footprint(sized), number == len(choices)
+        if reference != reference_device and not is_last and _is_slow_on_a_core(case, counts):
+            continue
         measured = supervision.measured.get(size) if reference == device else None
-        needs = _corrected(
-            sized, _under_variants(footprint(sized), case), device, reference, measured
-        )
+        needs = _corrected(sized, _under_variants(counts, case), device, reference, measured)
         needs["host"] += needs.get("card", 0) * supervision.card_is_integrated
         shortfall = _shortfall(size, needs, supervision)
         if shortfall is None and ran_out:
@@ -75,7 +78,7 @@ def size_case(
         if shortfall is None:
             moved = ", with the reference on the CPU" if reference != reference_device else ""
             note = f"Ran {size}{moved}: {first_shortfall}." if first_shortfall else ""
-            return Sizing(size, reference, needs, note, can_shrink=number < len(choices))
+            return Sizing(size, reference, needs, note, can_shrink=not is_last)
         first_shortfall = first_shortfall or shortfall
     raise DoesNotFitError(shortfall)
 
@@ -87,6 +90,10 @@ def needs_after_eager(plan: Plan, case: Case, peak: int) -> dict[str, int]:
     activations = max(rest, 0) // plan.precision.compute.itemsize
     footprint = Footprint(sum(sizes), activations, max(sizes, default=0))
     return estimate(case, _under_variants(footprint, case), plan.device, plan.reference_device)
+
+
+def _is_slow_on_a_core(case: Case, footprint: Footprint) -> bool:
+    return case.training and footprint.parameters > _MOST_PARAMETERS_TO_TRAIN_ON_A_CORE
 
 
 def _under_variants(footprint: Footprint, case: Case) -> Footprint:
